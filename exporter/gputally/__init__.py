@@ -1,0 +1,3 @@
+"""Per-pod and per-tenant GPU usage for Kubernetes."""
+
+__version__ = "0.1.0"

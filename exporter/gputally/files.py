@@ -1,0 +1,137 @@
+"""Reading the YAML files that people write, with errors that name the cause and the fix."""
+
+import codecs
+import difflib
+import re
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+import yaml
+
+MAX_FILE_BYTES = 2**20
+MAX_VALUES = 200_000  # after aliases are expanded
+
+T = TypeVar("T")
+
+
+class InputError(Exception):
+    """Something that the user gave is wrong. The message is one line, fit to show as it is."""
+
+
+def read_text(path: Path) -> str:
+    """The file's text, whichever Unicode encoding and byte order mark it was saved with."""
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}; check the path") from error
+    if len(raw) > MAX_FILE_BYTES:
+        raise InputError(f"{path}: larger than the limit of 1 MiB; is it the right file?")
+    utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return raw.decode("utf-16" if utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: not UTF-8 text; save it as UTF-8") from error
+
+
+def load_yaml(path: Path, shape: type[T]) -> T:
+    """Decode a YAML or JSON file into `shape`.
+
+    Every scalar is read as text and then converted to its field's type, so a namespace called
+    `no` or `007` stays as it was written.
+    """
+    try:
+        documents = [
+            node for node in yaml.compose_all(read_text(path), yaml.SafeLoader) if _is_set(node)
+        ]
+        if len(documents) > 1:
+            raise InputError(f"{path}: holds several YAML documents; merge them into one")
+        data = _Flattener(path).plain(documents[0]) if documents else {}
+        return msgspec.convert(data, shape, strict=False)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise InputError(
+            f"{path}, line {line}: not valid YAML: {error.problem}; "
+            "indent with spaces, and quote values that start with * or hold a colon"
+        ) from error
+    except (yaml.YAMLError, RecursionError) as error:
+        reason = str(error).splitlines()[0]
+        raise InputError(f"{path}: not valid YAML: {reason}; save it as plain UTF-8") from error
+    except msgspec.ValidationError as error:
+        raise InputError(f"{path}: {_explain(str(error), shape)}") from error
+
+
+def _is_set(node: yaml.Node) -> bool:
+    return node.tag != "tag:yaml.org,2002:null"
+
+
+class _Flattener:
+    """Turns YAML nodes into dicts, lists and strings. A key without a value counts as left out."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._values = 0
+
+    def plain(self, node: yaml.Node) -> Any:
+        self._values += 1
+        if self._values > MAX_VALUES:
+            raise InputError(f"{self._path}: expands to over {MAX_VALUES} values; remove aliases")
+        if isinstance(node, yaml.SequenceNode):
+            return [self.plain(item) for item in node.value if _is_set(item)]
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node)
+        return node.value
+
+    def _mapping(self, node: yaml.MappingNode) -> dict[str, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise InputError(
+                    f"{self._path}, line {key.start_mark.line + 1}: "
+                    f"the key {key.value!r} is given twice; merge the two"
+                )
+            seen.add(str(key.value))
+        merged = yaml.MappingNode(node.tag, list(node.value))
+        yaml.SafeLoader("").flatten_mapping(merged)  # resolves `<<`
+        return {str(key.value): self.plain(value) for key, value in merged.value if _is_set(value)}
+
+
+def _explain(message: str, shape: type) -> str:
+    reason, _, where = message.partition(" - at `$")
+    key = where.rstrip("`").lstrip(".")
+    if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", reason, re.DOTALL):
+        known = _keys_at(msgspec.inspect.type_info(shape), re.findall(r"\.(\w+)", where))
+        close = difflib.get_close_matches(unknown[1].lower(), known, n=1)
+        fix = f"did you mean {close[0]!r}?" if close else f"the keys are {', '.join(known)}"
+        reason = f"unknown key {unknown[1]!r}; {fix}"
+    for jargon, plain in _PLAIN_WORDS.items():
+        reason = reason.replace(jargon, plain)
+    return f"{key}: {reason}" if key else reason
+
+
+_PLAIN_WORDS = {
+    " | null": "",
+    "`array`": "a list",
+    "`object`": "keys with values",
+    "`str`": "text",
+    "`int`": "a whole number",
+    "`float`": "a number",
+    "`bool`": "true or false",
+    "Expected": "expected",
+    "Object missing required field": "add the key",
+}
+
+
+def _keys_at(kind: Any, path: list[str]) -> list[str]:
+    """The keys of the struct that `path` leads to, through any lists, dicts and optionals."""
+    while not hasattr(kind, "fields"):
+        inner = getattr(kind, "item_type", None) or getattr(kind, "value_type", None)
+        kind = inner or max(kind.types, key=_is_compound)
+    fields = {field.encode_name: field.type for field in kind.fields}
+    return _keys_at(fields[path[0]], path[1:]) if path else list(fields)
+
+
+def _is_compound(kind: Any) -> bool:
+    return any(hasattr(kind, part) for part in ("fields", "item_type", "value_type"))

@@ -1,0 +1,123 @@
+"""What the node itself shows: the driver's readings and the processes behind them."""
+
+from typing import NamedTuple
+
+from gputally.model import Record
+
+
+class Device(NamedTuple):
+    """A card, or one MIG instance of it."""
+
+    gpu_uuid: str
+    mig_uuid: str = ""
+
+
+class GpuProcess(Record, frozen=True):
+    """One process on one device."""
+
+    pid: int
+    memory: int | None
+    compute: float | None = None
+    mig_uuid: str = ""
+    mps_client: bool = False
+
+
+class Instance(Record, frozen=True):
+    """A MIG compute instance. Memory and activity are its GPU instance's, which siblings repeat."""
+
+    uuid: str
+    profile: str
+    gpu_instance: int
+    compute_instance: int
+    slices: int
+    gpu_instance_slices: int
+    memory_total: int
+    memory_used: int | None = None
+    activity: float | None = None
+    start: int | None = None  # the first memory slice; only a privileged reader gets it
+
+
+class Card(Record, frozen=True):
+    """A physical card. The fields from `up` on are measurements, the rest its layout."""
+
+    index: int
+    uuid: str
+    model: str = ""
+    minor: int | None = None
+    memory_total: int | None = None
+    mig_slices: int = 0  # compute slices of the whole card while MIG is on, else 0
+    instances: tuple[Instance, ...] = ()
+    up: bool | None = None
+    memory_used: int | None = None
+    compute: float | None = None
+    power_watts: float | None = None
+    energy_joules: float | None = None  # since the driver was loaded
+    temperature_celsius: int | None = None
+    throttled: dict[str, bool] = {}
+    xids: dict[int, int] = {}
+    processes: tuple[GpuProcess, ...] | None = None
+    problem: str = ""
+
+    def layout(self) -> "Card":
+        """This card without its measurements."""
+        instances = tuple(
+            Instance(
+                each.uuid,
+                each.profile,
+                each.gpu_instance,
+                each.compute_instance,
+                each.slices,
+                each.gpu_instance_slices,
+                each.memory_total,
+                start=each.start,
+            )
+            for each in self.instances
+        )
+        return Card(
+            self.index,
+            self.uuid,
+            self.model,
+            self.minor,
+            self.memory_total,
+            self.mig_slices,
+            instances,
+        )
+
+    def size_of(self, instance: Instance) -> float:
+        return instance.slices / self.mig_slices
+
+    def siblings_of(self, instance: Instance) -> list[Instance]:
+        """The compute instances of the same GPU instance, this one included."""
+        return [each for each in self.instances if each.gpu_instance == instance.gpu_instance]
+
+    def memory_of(self, instance: Instance) -> int:
+        """The instance's part of its GPU instance's memory, so that siblings count it once."""
+        siblings = self.siblings_of(instance)
+        slices = sum(each.slices for each in siblings)
+        before = sum(each.slices for each in siblings[: siblings.index(instance)])
+        total = instance.memory_total
+        return total * (before + instance.slices) // slices - total * before // slices
+
+
+class Reading(Record, frozen=True):
+    """One pass over the driver."""
+
+    driver_version: str
+    cards: tuple[Card, ...]
+
+
+class Process(Record, frozen=True):
+    """What /proc says of a PID."""
+
+    name: str
+    cgroup: str
+    # (pod UID, container ID) pairs in the cgroup path, outermost first; either can be "".
+    scopes: tuple[tuple[str, str], ...]
+    inner_pid: int | None = None  # as the process sees itself
+
+
+class HamiSlot(Record, frozen=True):
+    """HAMi's own count of one process's memory, by card UUID."""
+
+    inner_pid: int
+    memory: dict[str, int]

@@ -1,0 +1,124 @@
+"""The result of one sample. These fields are public: /api/v1/snapshot serves them as JSON."""
+
+from typing import Literal
+
+from gputally.model import Record
+from gputally.model.allocation import Sharing
+
+ComputeSource = Literal["process", "instance", "estimate", "unknown"]
+OtherOwner = Literal["host", "mps-server", "unexplained"]
+
+
+class Identity(Record, frozen=True):
+    """Who is behind a pod."""
+
+    tenant: str
+    workload_kind: str
+    workload: str
+    user: str
+    labels: dict[str, str]  # the allow-listed pod labels that it has, as label_<name>
+
+
+class ProcessUsage(Record, frozen=True):
+    pid: int
+    name: str
+    cgroup: str
+    memory_used_bytes: int | None
+    compute_ratio: float | None  # as the driver gives it, before any split or scaling
+
+
+class ContainerUsage(Record, frozen=True):
+    """One container on one device, as its holder, its user or both."""
+
+    namespace: str
+    pod: str
+    uid: str
+    container: str
+    identity: Identity
+    mig_uuid: str
+    mig_profile: str
+    allocated_ratio: float | None
+    memory_allocated_bytes: int | None
+    compute_limit_ratio: float | None
+    evidence: str
+    unallocated: bool
+    processes: tuple[ProcessUsage, ...] | None
+    memory_used_bytes: int | None
+    hami_memory_used_bytes: int | None
+    compute_ratio: float | None
+    compute_source: ComputeSource
+    memory_ratio: float | None  # of the card; under MIG, its part of the instance's whole size
+    charged_ratio: float
+
+
+class OtherUsage(Record, frozen=True):
+    """What is used on a card, but by no tenant."""
+
+    owner: OtherOwner
+    memory_used_bytes: int | None
+    processes: tuple[ProcessUsage, ...]
+
+
+class InstanceUsage(Record, frozen=True):
+    mig_uuid: str
+    mig_profile: str
+    size_ratio: float
+    memory_total_bytes: int
+    memory_used_bytes: int | None
+    allocated_ratio: float | None
+    compute_ratio: float | None
+
+
+class CardUsage(Record, frozen=True):
+    gpu: int
+    gpu_uuid: str
+    model: str
+    sharing: Sharing
+    up: bool | None  # None while the driver is away; only allocations are known then
+    problem: str
+    memory_total_bytes: int | None
+    memory_used_bytes: int | None
+    compute_ratio: float | None
+    power_watts: float | None
+    energy_joules: float | None
+    temperature_celsius: int | None
+    throttled: dict[str, bool]
+    xid_errors: dict[int, int]
+    instances: tuple[InstanceUsage, ...]
+    containers: tuple[ContainerUsage, ...]
+    others: tuple[OtherUsage, ...]
+    other_charged_ratio: float
+
+
+class TenantUsage(Record, frozen=True):
+    tenant: str
+    namespace: str
+    model: str
+    sharing: Sharing
+    mig_profile: str
+    allocated_gpus: float | None
+    compute_gpus: float | None
+    memory_used_bytes: int | None
+
+
+class SourceStatus(Record, frozen=True):
+    source: str
+    up: bool
+    problem: str
+
+
+class Snapshot(Record, frozen=True):
+    node: str
+    taken_at: float | None = None  # Unix seconds; None before the first sample
+    driver_version: str = ""
+    driver_released: bool = False
+    sources: tuple[SourceStatus, ...] = ()
+    cards: tuple[CardUsage, ...] = ()
+    tenants: tuple[TenantUsage, ...] = ()
+
+
+class SnapshotReply(Record, frozen=True):
+    """An agent answers with its own node; the demo with one for each scenario."""
+
+    nodes: tuple[Snapshot, ...]
+    version: int = 1
