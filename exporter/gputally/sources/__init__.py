@@ -1,0 +1,1 @@
+"""One module for each outside thing. Each reports its own health and fails alone."""

@@ -1,0 +1,67 @@
+"""Where the API server is, and how to sign in to it."""
+
+import os
+import ssl
+from pathlib import Path
+from typing import NamedTuple
+
+from gputally.files import InputError
+
+SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+
+
+class CredentialsError(InputError):
+    pass
+
+
+class Endpoint(NamedTuple):
+    url: str
+    tls: ssl.SSLContext
+    headers: dict[str, str]
+    server_name: str | None = None
+
+
+def in_cluster(account: Path = SERVICE_ACCOUNT) -> Endpoint:
+    host = os.environ.get("KUBERNETES_SERVICE_HOST")
+    if not host:
+        raise CredentialsError("not in a cluster; pass --kubeconfig to attribute use to pods")
+    try:
+        token = (account / "token").read_text().strip()
+        tls = ssl.create_default_context(cafile=account / "ca.crt")
+    except OSError as error:
+        raise CredentialsError(
+            f"cannot read {account} ({error.strerror}); set automountServiceAccountToken: true"
+        ) from error
+    port = os.environ.get("KUBERNETES_SERVICE_PORT", "443")
+    url = f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
+    return Endpoint(url, _lenient(tls), {"Authorization": f"Bearer {token}"})
+
+
+def from_kubeconfig(path: Path | None, context: str | None = None) -> Endpoint:
+    """With no path, $KUBECONFIG or ~/.kube/config."""
+    # Imported here, since the in-cluster agent has no use for its 40 MiB.
+    from kubernetes import client, config
+
+    try:
+        settings = client.Configuration()
+        file = str(path) if path else None
+        config.load_kube_config(file, context, settings, persist_config=False)
+        tls = ssl.create_default_context(cafile=settings.ssl_ca_cert)
+        if not settings.verify_ssl:
+            tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
+        if settings.cert_file:
+            tls.load_cert_chain(settings.cert_file, settings.key_file)
+        headers = {each["key"]: each["value"] for each in settings.auth_settings().values()}
+    except Exception as error:  # the library raises whatever a malformed file leads it to
+        reason = str(error).split("\n")[0]
+        raise CredentialsError(
+            f"cannot use the kubeconfig {path or 'of this user'} ({reason}); "
+            "check it with kubectl version"
+        ) from error
+    return Endpoint(settings.host.rstrip("/"), _lenient(tls), headers, settings.tls_server_name)
+
+
+def _lenient(tls: ssl.SSLContext) -> ssl.SSLContext:
+    """Python 3.13 refuses the CAs of older clusters for lacking extensions that kubectl ignores."""
+    tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    return tls

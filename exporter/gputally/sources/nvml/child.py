@@ -1,0 +1,83 @@
+"""One running child process, seen from the agent."""
+
+import asyncio
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import msgspec
+
+from gputally.sources.nvml.protocol import LENGTH, Reply, decode
+
+
+class Child:
+    def __init__(self, library: str, host_root: Path) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "gputally.sources.nvml.worker", library, str(host_root)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            bufsize=0,
+        )
+        assert self._process.stdin
+        assert self._process.stdout
+        self._requests, self._replies = self._process.stdin, self._process.stdout
+        self._received = bytearray()
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(self._replies, self._receive)
+        self._reply: asyncio.Future[Reply] | None = None
+        self._asked_at = 0.0
+
+    def ask(self) -> asyncio.Future[Reply]:
+        """The next reply. A request that `collect` has not closed is not sent again."""
+        if self._reply is None:
+            self._reply, self._asked_at = self._loop.create_future(), time.monotonic()
+            try:
+                self._requests.write(b"?")
+            except (OSError, ValueError):
+                self._resolve(_CRASHED)
+        return self._reply
+
+    def waited(self) -> float:
+        """Seconds since the open request was sent."""
+        return time.monotonic() - self._asked_at
+
+    def collect(self) -> None:
+        self._reply = None
+
+    def kill(self) -> None:
+        """Never waits: a process that is stuck in the kernel may not die for a long time."""
+        self._process.kill()
+        self._hang_up(Reply(problem="the reader was stopped"))
+
+    def has_exited(self) -> bool:
+        return self._process.poll() is not None
+
+    def _receive(self) -> None:
+        chunk = os.read(self._replies.fileno(), 2**16)
+        if not chunk:
+            self._hang_up(_CRASHED)
+            return
+        self._received += chunk
+        size = len(self._received) - LENGTH.size
+        if size >= 0 and size >= LENGTH.unpack_from(self._received)[0]:
+            try:
+                self._resolve(decode(self._received[LENGTH.size :]))
+            except msgspec.DecodeError:
+                self._resolve(_CRASHED)
+            self._received.clear()
+
+    def _resolve(self, reply: Reply) -> None:
+        if self._reply and not self._reply.done():
+            self._reply.set_result(reply)
+
+    def _hang_up(self, reply: Reply) -> None:
+        if not self._replies.closed:
+            self._loop.remove_reader(self._replies)
+            self._replies.close()
+            self._requests.close()
+        self._resolve(reply)
+
+
+_CRASHED = Reply(problem="the NVML reader crashed and will be restarted; check the node's dmesg")

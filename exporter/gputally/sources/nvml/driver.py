@@ -1,0 +1,109 @@
+"""The NVML source: it supervises the child process and remembers what outlives one."""
+
+import asyncio
+import logging
+from collections import Counter, defaultdict
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from gputally.model.hardware import Card, Reading
+from gputally.sources.health import Health
+from gputally.sources.nvml.child import Child
+
+DEADLINE_SECONDS = 4.0  # with the default interval, a hang shows within 10 s
+STALE_SECONDS = 10.0  # a reply that took longer describes no one moment
+KILL_SECONDS = 60.0  # longer than a slow nvmlInit on eight cards, or one timed-out GSP call
+MAX_STUCK_CHILDREN = 2
+
+log = logging.getLogger("gputally")
+
+
+class Driver:
+    def __init__(self, library: str, host_root: Path) -> None:
+        self.health = Health("nvml")
+        self._library = library
+        self._host_root = host_root
+        self._child: Child | None = None
+        self._dying: list[Child] = []
+        self._last = Reading("", ())
+        self._xids: dict[str, Counter[int]] = defaultdict(Counter)
+
+    async def read(self) -> Reading:
+        """A fresh reading or, while the driver is away, the last layout without measurements."""
+        if fresh := await self._ask():
+            cards = tuple(self._complete(card) for card in fresh.cards)
+            self._last = Reading(fresh.driver_version, cards)
+            if any(card.up for card in cards):
+                self.health.ok()
+            else:
+                self.health.fail(cards[0].problem if cards else _NO_CARDS)
+                self.stop()  # only a new session sees cards that come back
+            return self._last
+        cards = tuple(replace(card.layout(), xids=card.xids) for card in self._last.cards)
+        return Reading(self._last.driver_version, cards)
+
+    def stop(self) -> None:
+        """Let go of the driver until the next `read`."""
+        if self._child:
+            self._child.kill()
+            self._dying.append(self._child)
+            self._child = None
+
+    async def close(self) -> None:
+        self.stop()
+        for _ in range(100):
+            if not self._count_dying():
+                return
+            await asyncio.sleep(0.01)
+
+    def _count_dying(self) -> int:
+        self._dying = [child for child in self._dying if not child.has_exited()]
+        return len(self._dying)
+
+    async def _ask(self) -> Reading | None:
+        if self._count_dying() >= MAX_STUCK_CHILDREN and not self._child:
+            self.health.fail("the driver is stuck in the kernel; drain the node and reboot it")
+            return None
+        try:
+            child = self._child = self._child or Child(self._library, self._host_root)
+        except OSError as error:
+            self.health.fail(f"cannot start the NVML reader ({error}); check the pod's limits")
+            return None
+        if child.ask().done() and child.waited() > STALE_SECONDS:
+            self._count_xids(child.ask().result().reading)
+            child.collect()
+        done, _ = await asyncio.wait([child.ask()], timeout=DEADLINE_SECONDS)
+        if not done:
+            self.health.fail("the driver does not answer; look for Xid errors in the node's dmesg")
+            if child.waited() > KILL_SECONDS:
+                self.stop()
+            return None
+        reply, late = child.ask().result(), child.waited() > STALE_SECONDS
+        child.collect()
+        self._count_xids(reply.reading)
+        if reply.reading is None:
+            self.health.fail(reply.problem)
+            self.stop()
+        return None if late else reply.reading
+
+    def _count_xids(self, reading: Reading | None) -> None:
+        for card in reading.cards if reading else ():
+            if card.xids:
+                self._xids[card.uuid or self._previous(card).uuid].update(card.xids)
+
+    def _previous(self, card: Card) -> Card:
+        known = (each for each in self._last.cards if each.index == card.index)
+        return next(known, Card(card.index, ""))
+
+    def _complete(self, card: Card) -> Card:
+        """A lost card cannot say what it is, so it keeps its last layout."""
+        previous = self._previous(card)
+        if card.problem and card.problem != previous.problem:
+            log.warning("GPU %d: %s", card.index, card.problem)
+        if not card.up:
+            card = replace(previous.layout(), up=False, problem=card.problem)
+        return replace(card, xids=dict(self._xids[card.uuid]))
+
+
+_NO_CARDS = "the driver shows no card; give the agent's pod NVIDIA_VISIBLE_DEVICES=all"

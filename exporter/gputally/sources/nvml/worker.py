@@ -1,0 +1,105 @@
+"""The child process. For each byte on its input it writes one length-prefixed reply."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pynvml
+from msgspec.structs import replace
+
+from gputally.model.hardware import Card, Reading
+from gputally.sources.nvml import library
+from gputally.sources.nvml.calls import OptionalCalls, describe
+from gputally.sources.nvml.card import CardReader
+from gputally.sources.nvml.processes import ProcessCalls
+from gputally.sources.nvml.protocol import Reply, frame
+
+_MAX_CARDS = 64
+_MAX_EVENTS_PER_SAMPLE = 1000
+
+
+class Session:
+    """One initialisation of NVML, kept for the life of the process."""
+
+    def __init__(self) -> None:
+        pynvml.nvmlInit()
+        self._version: str = pynvml.nvmlSystemGetDriverVersion()
+        self._lists = ProcessCalls()
+        self._readers: dict[int, CardReader] = {}
+        self._events = OptionalCalls().ask(pynvml.nvmlEventSetCreate)
+
+    def read(self) -> Reading:
+        """Each card's `xids` are those since the previous reading."""
+        count = min(pynvml.nvmlDeviceGetCount(), _MAX_CARDS)
+        xids = self._new_xids()
+        cards = [self._read_card(index) for index in range(count)]
+        return Reading(
+            self._version,
+            tuple(replace(card, xids=dict(xids[card.index])) for card in cards),
+        )
+
+    def _read_card(self, index: int) -> Card:
+        try:
+            if index not in self._readers:
+                self._readers[index] = reader = CardReader(index, self._lists)
+                if self._events:
+                    xid = pynvml.nvmlEventTypeXidCriticalError
+                    register = pynvml.nvmlDeviceRegisterEvents
+                    OptionalCalls().ask(register, reader.handle, xid, self._events)
+            return self._readers[index].read()
+        except pynvml.NVMLError as error:
+            return Card(index, "", up=False, problem=describe(error))
+        except UnicodeDecodeError:
+            return Card(index, "", up=False, problem="the driver returned junk; check nvidia-smi")
+
+    def _new_xids(self) -> dict[int, Counter[int]]:
+        indexes = {_address(reader.handle): index for index, reader in self._readers.items()}
+        xids: dict[int, Counter[int]] = defaultdict(Counter)
+        for event in self._pending_events():
+            if (index := indexes.get(_address(event.device))) is not None:
+                xids[index][event.eventData] += 1
+        return xids
+
+    def _pending_events(self) -> Iterator[Any]:
+        with contextlib.suppress(pynvml.NVMLError):  # a timeout is how the queue ends
+            for _ in range(_MAX_EVENTS_PER_SAMPLE if self._events else 0):
+                yield pynvml.nvmlEventSetWait_v2(self._events, 0)
+
+
+def _address(handle: Any) -> int | None:
+    return ctypes.cast(handle, ctypes.c_void_p).value
+
+
+def _replies(choice: str, host_root: Path) -> Iterator[Reply]:
+    try:
+        pynvml.nvmlLib = library.load(choice, host_root)
+        session = Session()
+        while True:
+            yield Reply(session.read())
+    except library.LibraryError as error:
+        yield Reply(problem=str(error))
+    except pynvml.NVMLError as error:
+        yield Reply(problem=describe(error), code=error.value)
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    warnings.simplefilter("ignore", DeprecationWarning)  # older drivers have only the older calls
+    # The library may print, so replies move off standard output.
+    with os.fdopen(os.dup(1), "wb") as out:
+        os.dup2(2, 1)
+        replies = _replies(sys.argv[1], Path(sys.argv[2]))
+        while os.read(0, 1) and (reply := next(replies, None)):
+            out.write(frame(reply))
+            out.flush()
+
+
+if __name__ == "__main__":
+    main()
