@@ -1,0 +1,173 @@
+"""What HAMi and Volcano's vGPU have in common: a scheduler's annotation names each pod's cards.
+
+The kubelet's device IDs do not: it hands out any that are free, and the plugin ignores them.
+"""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from gputally.model import MIB
+from gputally.model.allocation import Allocation
+from gputally.model.cluster import Container, Pod
+from gputally.model.hardware import Card, Device, Instance
+from gputally.sharing.facts import Facts, Findings
+from gputally.sharing.resources import VgpuResources
+
+_ID = re.compile(r"(GPU-.+)-[0-9]+")
+_ENTRY = re.compile(r"(GPU-[\w-]+)(?:\[.*-([0-9]{1,2})\])?,[^,]*,([0-9]{1,9}),([0-9]{1,4})(?:,.*)?")
+_NOMINAL_SIZE = 0.9  # an instance has at least this much of the memory in its profile's name
+
+
+class Entry(NamedTuple):
+    """One card of one container."""
+
+    uuid: str
+    memory: int = 0  # in the annotation's units
+    cores: int = 0  # percent; 0 is uncapped
+    position: int | None = None  # in a MIG template
+
+
+class Dialect(NamedTuple):
+    names: VgpuResources
+    annotations: Sequence[str]
+    registered_memory: dict[str, int]  # by card UUID, in the annotation's units
+    unit: Callable[[Card], int]  # MiB in one of those units
+    directories: Callable[[Pod, Container, int], tuple[str, ...]]  # given the container's slot
+    instances: Callable[[Pod, Card], Sequence[Instance]] = lambda pod, card: ()  # named outright
+
+
+def card_of_id(facts: Facts, device_id: str) -> Card | None:
+    match = _ID.fullmatch(device_id)
+    return facts.card_by_uuid.get(match[1]) if match else None
+
+
+def is_number(text: str) -> bool:
+    return text.isdecimal() and len(text) < 10
+
+
+def parse_slots(annotation: str) -> list[list[Entry]] | None:
+    """The slots that hold a card, or None if it is malformed. Releases differ in empty slots."""
+    slots = []
+    for slot in annotation.split(";"):
+        entries = []
+        for text in slot.split(":"):
+            if match := _ENTRY.fullmatch(text.strip()):
+                position = int(match[2]) if match[2] else None
+                entries.append(Entry(match[1], int(match[3]), int(match[4]), position))
+            elif text.partition(",")[0].strip():
+                return None
+        if entries:
+            slots.append(entries)
+    return slots
+
+
+def allocate(facts: Facts, found: Findings, dialect: Dialect) -> None:
+    # The kubelet's IDs tell whether this allocator runs here; a node's annotation can be left over.
+    if (allocatable := facts.cluster.allocatable) is None:
+        managed = set(dialect.registered_memory)
+    else:
+        managed = {card.uuid for card in _cards(facts, allocatable.get(dialect.names.count, ()))}
+    for pod in facts.live_pods:
+        granted = {
+            container.name: grant.device_ids[dialect.names.count]
+            for container, grant in facts.grants(pod)
+            if dialect.names.count in grant.device_ids
+        }
+        hints = {name: _cards(facts, ids) for name, ids in granted.items()}
+        if any(hints.values()) or (managed and not granted and pod.admitted):
+            for allocation in _allocations(facts, found, dialect, pod, hints):
+                found.add(allocation)
+                managed.add(allocation.device.gpu_uuid)
+    found.sharing.update(dict.fromkeys(managed, "hami"))
+
+
+def _cards(facts: Facts, ids: Sequence[str]) -> list[Card]:
+    return [card for each in ids if (card := card_of_id(facts, each))]
+
+
+def _allocations(
+    facts: Facts, found: Findings, dialect: Dialect, pod: Pod, hints: dict[str, list[Card]]
+) -> Iterator[Allocation]:
+    names = dialect.names
+    wanted = {names.count, names.memory, names.memory_percentage, names.cores}
+    asking = [each for each in pod.containers if wanted & each.limits.keys() or each.name in hints]
+    key = next((each for each in dialect.annotations if each in pod.annotations), "")
+    paired = _pair(facts, asking, parse_slots(pod.annotations.get(key, "")), names)
+    if asking and not paired:
+        found.unresolved.add(pod.uid)  # its cards are a guess, so no use can be called wrong
+    for slot, container in enumerate(asking):
+        if container.completed or (paired and container.name not in paired):
+            continue
+        guess = _guess(facts, pod, hints.get(container.name, []))
+        for entry in paired.get(container.name) or guess:
+            card = facts.card_by_uuid[entry.uuid]
+            memory = _memory(dialect, card, container, entry)
+            cores = min(100, max(entry.cores, container.limits.get(names.cores, 0)))
+            evidence = (
+                f"annotation {key}: {entry.uuid}, memory {entry.memory}, cores {entry.cores}"
+                if paired
+                else "resource limits, for want of a valid allocation annotation"
+            )
+            if not card.mig_slices:
+                memory_share = memory / card.memory_total if memory and card.memory_total else 0
+                yield Allocation(
+                    pod.uid,
+                    container.name,
+                    Device(card.uuid),
+                    share=max(memory_share, cores / 100),
+                    memory=memory,
+                    evidence=evidence,
+                    compute_limit=cores / 100 if cores else None,
+                    cache_directories=dialect.directories(pod, container, slot),
+                )
+            elif device := _instance(facts, found, dialect, pod, card, entry, memory or 0):
+                yield Allocation(pod.uid, container.name, device, *facts.size(device), evidence)
+            else:
+                found.unresolved.add(pod.uid)
+
+
+def _pair(
+    facts: Facts, asking: list[Container], slots: list[list[Entry]] | None, names: VgpuResources
+) -> dict[str, list[Entry]]:
+    """Each container's entries, or nothing if the annotation does not fit the pod and the node."""
+    if slots is None or any(each.uuid not in facts.card_by_uuid for s in slots for each in s):
+        return {}
+    # Only some releases give init containers a slot.
+    for containers in (asking, [each for each in asking if each.kind == "regular"]):
+        if len(containers) == len(slots) and all(
+            len(slot) >= each.limits.get(names.count, 1)
+            for each, slot in zip(containers, slots, strict=True)
+        ):
+            return {each.name: slot for each, slot in zip(containers, slots, strict=True)}
+    return {}
+
+
+def _guess(facts: Facts, pod: Pod, hints: list[Card]) -> list[Entry]:
+    """As many cards as the kubelet gave IDs: those that the pod runs on, then those IDs' own."""
+    running = sorted({device.gpu_uuid for device in facts.in_use.get(pod.uid, ())})
+    uuids = [*running, *(card.uuid for card in (*hints, *facts.cards))]
+    return [Entry(uuid) for uuid in list(dict.fromkeys(uuids))[: len(hints)]]
+
+
+def _memory(dialect: Dialect, card: Card, container: Container, entry: Entry) -> int | None:
+    """The annotation's, but never less than the container's limits ask for."""
+    unit = dialect.unit(card)
+    whole = dialect.registered_memory.get(card.uuid) or (card.memory_total or 0) // MIB // unit
+    percent = min(100, container.limits.get(dialect.names.memory_percentage, 0))
+    asked = container.limits.get(dialect.names.memory) or whole * percent // 100
+    units = min(max(entry.memory, asked), 10**9)
+    return units * unit * MIB if units else card.memory_total
+
+
+def _instance(
+    facts: Facts, found: Findings, dialect: Dialect, pod: Pod, card: Card, entry: Entry, memory: int
+) -> Device | None:
+    """A template position is no instance ID, so it only says which fitting instance to prefer."""
+    needed = min(memory, max((each.memory_total for each in card.instances), default=0))
+    at_position = card.instances[entry.position :][:1] if entry.position is not None else ()
+    by_size = sorted(card.instances, key=lambda each: each.memory_total)
+    for candidates in (dialect.instances(pod, card), (*at_position, *by_size)):
+        if fitting := [each for each in candidates if each.memory_total >= needed * _NOMINAL_SIZE]:
+            return found.pick_instance(facts, pod, card, fitting)
+    return None

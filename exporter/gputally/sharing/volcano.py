@@ -1,0 +1,56 @@
+"""Volcano's vGPU, whose memory is counted in units of the plugin's gpuMemoryFactor."""
+
+from typing import NamedTuple
+
+from gputally.model import MIB
+from gputally.model.cluster import Container, Pod
+from gputally.model.hardware import Card
+from gputally.sharing import vgpu
+from gputally.sharing.facts import Facts, Findings
+
+ANNOTATIONS = ("volcano.sh/vgpu-ids-new",)
+_GPU_SHARE = frozenset({"volcano.sh/gpu-memory", "volcano.sh/gpu-number"})
+
+
+class Registered(NamedTuple):
+    id: str
+    split: int
+    memory: int
+    mode: str
+
+
+def parse_register(text: str) -> list[Registered]:
+    rows = (entry.split(",") for entry in text.split(":"))
+    return [
+        Registered(row[0], int(row[1]), int(row[2]), row[5] if len(row) > 5 else "")
+        for row in rows
+        if len(row) >= 5 and vgpu.is_number(row[1]) and vgpu.is_number(row[2])
+    ]
+
+
+def registered(facts: Facts) -> list[Registered]:
+    return parse_register(facts.node_annotation("volcano.sh/node-vgpu-register"))
+
+
+def allocate(facts: Facts, found: Findings) -> None:
+    memory = {each.id: each.memory for each in registered(facts)}
+
+    def factor(card: Card) -> int:
+        units = memory.get(card.uuid)
+        return max(1, round((card.memory_total or 0) / MIB / units)) if units else 1
+
+    dialect = vgpu.Dialect(facts.resources.volcano, ANNOTATIONS, memory, factor, _directories)
+    vgpu.allocate(facts, found, dialect)
+    # The older gpu-share is not decoded, but its pods did ask for a card.
+    found.unresolved.update(
+        pod.uid
+        for pod in facts.live_pods
+        if any(_GPU_SHARE & each.limits.keys() for each in pod.containers)
+    )
+
+
+def _directories(pod: Pod, container: Container, slot: int) -> tuple[str, ...]:
+    """The plugin counts slots among all containers, so a sidecar can lend its name."""
+    regular = [each.name for each in pod.containers if each.kind == "regular"]
+    names = dict.fromkeys([*regular[slot : slot + 1], container.name])
+    return tuple(f"{pod.uid}_{name}" for name in names)
