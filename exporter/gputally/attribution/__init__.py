@@ -1,0 +1,1 @@
+"""Who uses what: observations and allocations become one snapshot. No allocator is named here."""

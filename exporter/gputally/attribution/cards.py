@@ -1,0 +1,167 @@
+"""One card's part of the snapshot."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import get_args
+
+from gputally.attribution import charge, compute, instances
+from gputally.attribution.claimants import Claimant, Observed, gather
+from gputally.attribution.identity import Naming
+from gputally.attribution.owners import Place
+from gputally.model import total
+from gputally.model.allocation import Allocation, Holdings
+from gputally.model.cluster import Cluster, Metadata, Pod
+from gputally.model.hardware import Card, Device, HamiSlot
+from gputally.model.snapshot import (
+    CardUsage,
+    ContainerUsage,
+    Identity,
+    OtherOwner,
+    OtherUsage,
+    ProcessUsage,
+)
+
+HamiCounts = Mapping[tuple[str, ...], Sequence[HamiSlot]]  # by an allocation's cache directories
+
+_OTHER_OWNERS: tuple[OtherOwner, ...] = get_args(OtherOwner)
+_MAX_HAMI_COUNT = 2**44  # tenants write these, and no card comes near
+
+
+class Attributor:
+    """Attributes samples against one state of the cluster, indexed once."""
+
+    def __init__(self, cluster: Cluster, holdings: Holdings, naming: Naming) -> None:
+        self._cluster = cluster
+        self._holdings = holdings
+        self._naming = naming
+        self._identities: dict[str, Identity] = {}
+        self._given = {(each.uid, each.device) for each in holdings.allocations}
+        self._by_card: dict[str, list[Allocation]] = defaultdict(list)
+        for each in holdings.allocations:
+            self._by_card[each.device.gpu_uuid].append(each)
+
+    def attribute(self, card: Card, observed: Observed, hami: HamiCounts) -> CardUsage:
+        held = self._by_card.get(card.uuid, ())
+        claimants = gather(card, held, self._cluster.pods, self._holdings, observed)
+        compute.divide(card, claimants)
+        other_charged = charge.charge(card, claimants)
+        sharing = self._holdings.sharing.get(card.uuid, "unknown")
+        migs = tuple(
+            instances.usage(card, each, claimants, sharing != "unknown") for each in card.instances
+        )
+        containers = tuple(
+            self._container(card, each, each.owner, observed, hami)
+            for each in claimants
+            if isinstance(each.owner, Place)
+        )
+        used, others = _remainders(card, claimants, observed)
+        return CardUsage(
+            gpu=card.index,
+            gpu_uuid=card.uuid,
+            model=card.model,
+            sharing=sharing,
+            up=card.up,
+            problem=card.problem,
+            memory_total_bytes=card.memory_total,
+            memory_used_bytes=used,
+            compute_ratio=total(each.compute_ratio for each in migs) if migs else card.compute,
+            power_watts=card.power_watts,
+            energy_joules=card.energy_joules,
+            temperature_celsius=card.temperature_celsius,
+            throttled=card.throttled,
+            xid_errors=card.xids,
+            instances=migs,
+            containers=containers,
+            others=others,
+            other_charged_ratio=other_charged,
+        )
+
+    def _container(
+        self, card: Card, claimant: Claimant, place: Place, observed: Observed, hami: HamiCounts
+    ) -> ContainerUsage:
+        pod, held = place.pod, claimant.allocation
+        settled = pod.uid in self._holdings.settled
+        nothing = 0 if settled or pod.ended_at is not None else None  # is "nothing" known yet?
+        profiles = (each.profile for each in card.instances if each.uuid == claimant.mig_uuid)
+        return ContainerUsage(
+            namespace=pod.namespace,
+            pod=pod.name,
+            uid=pod.uid,
+            container=place.container,
+            identity=self._identity(pod),
+            mig_uuid=claimant.mig_uuid,
+            mig_profile=next(profiles, "") if claimant.mig_uuid else "",
+            allocated_ratio=held.share if held else nothing,
+            memory_allocated_bytes=held.memory if held else nothing,
+            compute_limit_ratio=held.compute_limit if held else None,
+            evidence=held.evidence if held else "",
+            unallocated=settled and not held and self._is_trespassing(card, claimant, place),
+            processes=None if card.processes is None else _processes(claimant, observed),
+            memory_used_bytes=claimant.memory,
+            hami_memory_used_bytes=_hami_count(card, claimant, observed, hami),
+            compute_ratio=claimant.compute,
+            compute_source=claimant.compute_source,
+            memory_ratio=claimant.memory_ratio,
+            charged_ratio=claimant.charged,
+        )
+
+    def _is_trespassing(self, card: Card, claimant: Claimant, place: Place) -> bool:
+        """Judged by pod: a sidecar may use what its pod was given."""
+        uid, unlisted = place.pod.uid, self._holdings.unlisted
+        possible = [place.container] if place.container else [c.name for c in place.pod.containers]
+        return not (
+            (uid, Device(card.uuid, claimant.mig_uuid)) in self._given
+            or (uid, Device(card.uuid)) in self._given
+            or any((uid, name) in unlisted for name in possible)
+        )
+
+    def _identity(self, pod: Pod) -> Identity:
+        if pod.uid not in self._identities:
+            namespace = self._cluster.namespaces.get(pod.namespace) or Metadata()
+            self._identities[pod.uid] = self._naming.identify(pod, namespace)
+        return self._identities[pod.uid]
+
+
+def _processes(claimant: Claimant, observed: Observed) -> tuple[ProcessUsage, ...]:
+    usages = []
+    for used in claimant.processes:
+        process = observed.processes.get(used.pid)
+        name, cgroup = (process.name, process.cgroup) if process else ("", "")
+        usages.append(ProcessUsage(used.pid, name, cgroup, used.memory, used.compute))
+    return tuple(usages)
+
+
+def _hami_count(card: Card, claimant: Claimant, observed: Observed, hami: HamiCounts) -> int | None:
+    slots = hami.get(claimant.allocation.cache_directories) if claimant.allocation else None
+    if slots is None or card.processes is None:
+        return None
+    # A killed process keeps its slot, so only those that the driver still lists are counted.
+    alive = {observed.processes[used.pid].inner_pid for used in claimant.processes}
+    count = sum(
+        slot.memory.get(card.uuid, 0) for slot in slots if slot.inner_pid in alive or None in alive
+    )
+    return count if count < _MAX_HAMI_COUNT else None
+
+
+def _remainders(
+    card: Card, claimants: Sequence[Claimant], observed: Observed
+) -> tuple[int | None, tuple[OtherUsage, ...]]:
+    """The card's used memory, and the parts of it that are no container's."""
+    used = card.memory_used
+    if used is None and card.instances:  # the whole card's figure needs more privilege
+        used = total({each.gpu_instance: each.memory_used for each in card.instances}.values())
+    if card.processes is None:
+        return used, () if used is None else (OtherUsage("unexplained", used, ()),)
+    if used is not None:
+        # The two are read moments apart, so the processes can add up to more than the card did.
+        used = max(used, sum(each.memory or 0 for each in claimants))
+    explained = sum(each.memory or 0 for each in claimants if each.owner != "unexplained")
+    others = []
+    for owner in _OTHER_OWNERS:
+        own = [each for each in claimants if each.owner == owner]
+        memory = total(each.memory for each in own)
+        if owner == "unexplained":
+            memory = None if used is None else used - explained
+        processes = tuple(one for each in own for one in _processes(each, observed))
+        others.append(OtherUsage(owner, memory, processes))
+    return used, tuple(others)

@@ -1,0 +1,125 @@
+"""Which tenant pays for a pod, and what else is said about it, as the config has it."""
+
+import functools
+import re
+from fnmatch import fnmatchcase
+
+import msgspec
+
+from gputally.attribution import workload
+from gputally.model.cluster import Metadata, Pod
+from gputally.model.snapshot import Identity
+from gputally.model.text import as_text
+
+MAX_POD_LABELS = 20
+
+_NAMESPACE_PATTERN = re.compile(r"[-a-z0-9*?!\[\]]+")
+_KEY = re.compile(r"([a-z0-9][-a-z0-9.]*/)?[A-Za-z0-9]([-\w.]{0,61}[A-Za-z0-9])?", re.ASCII)
+
+
+def _check_keys(*keys: str) -> None:
+    for key in keys:
+        if not _KEY.fullmatch(key):
+            raise ValueError(
+                f"{key!r} is not a label or annotation key; write one such as example.com/team"
+            )
+
+
+@functools.cache
+def _label_names(pod_labels: tuple[str, ...]) -> dict[str, str]:
+    """Each allow-listed key's Prometheus label, spelled as kube-state-metrics spells it."""
+    names: dict[str, str] = {}
+    for key in sorted(set(pod_labels)):
+        snake = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|[^A-Za-z0-9]", "_", key).lower()
+        name, conflicts = f"label_{snake}", 1
+        while name in names.values():
+            conflicts += 1
+            name = f"label_{snake}_conflict{conflicts}"
+        names[key] = name
+    return names
+
+
+class _Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class TenantRule(_Section, frozen=True):
+    namespaces: tuple[str, ...] = ("*",)
+    tenant: str = ""
+    namespace_label: str = ""
+    namespace_annotation: str = ""
+    pod_label: str = ""
+
+    def __post_init__(self) -> None:
+        keys = self.namespace_label, self.namespace_annotation, self.pod_label
+        if sum(map(bool, (self.tenant.strip(), *keys))) != 1:
+            raise ValueError(
+                "give exactly one of tenant, namespace_label, namespace_annotation and pod_label"
+            )
+        _check_keys(*filter(None, keys))
+        for pattern in self.namespaces:
+            if not _NAMESPACE_PATTERN.fullmatch(pattern.lower()):
+                raise ValueError(
+                    f"{pattern!r} can match no namespace; write a name or a pattern such as ml-*"
+                )
+
+    def tenant_of(self, pod: Pod, namespace: Metadata) -> str:
+        if not any(fnmatchcase(pod.namespace, each.lower()) for each in self.namespaces):
+            return ""
+        return (
+            self.tenant
+            or namespace.labels.get(self.namespace_label)
+            or namespace.annotations.get(self.namespace_annotation)
+            or pod.labels.get(self.pod_label, "")
+        ).strip()
+
+
+class UserSource(_Section, frozen=True):
+    pod_label: str = ""
+    pod_annotation: str = ""
+
+    def __post_init__(self) -> None:
+        _check_keys(*filter(None, (self.pod_label, self.pod_annotation)))
+
+
+class Naming(_Section, frozen=True):
+    tenants: tuple[TenantRule, ...] = ()
+    user: UserSource = UserSource()
+    pod_labels: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if len(self.pod_labels) > MAX_POD_LABELS:
+            raise ValueError(f"pod_labels: at most {MAX_POD_LABELS} are allowed; remove some")
+        try:
+            _check_keys(*self.pod_labels)
+        except ValueError as error:
+            raise ValueError(f"pod_labels: {error}") from None
+
+    @property
+    def namespace_keys(self) -> frozenset[str]:
+        keys = (each.namespace_label or each.namespace_annotation for each in self.tenants)
+        return frozenset(filter(None, keys))
+
+    @property
+    def pod_annotations(self) -> frozenset[str]:
+        return workload.ANNOTATIONS | {self.user.pod_annotation}
+
+    def identify(self, pod: Pod, namespace: Metadata) -> Identity:
+        tenants = (rule.tenant_of(pod, namespace) for rule in self.tenants)
+        kind, name = workload.workload_of(pod)
+        user = (
+            pod.annotations.get(self.user.pod_annotation)
+            or pod.labels.get(self.user.pod_label)
+            or workload.user_of(pod)
+        )
+        return Identity(
+            tenant=as_text(next(filter(None, tenants), pod.namespace)),
+            workload_kind=as_text(kind),
+            workload=as_text(name),
+            user=as_text(user),
+            labels={
+                label: pod.labels[key]
+                for key, label in _label_names(self.pod_labels).items()
+                if key in pod.labels
+            },
+        )

@@ -1,0 +1,40 @@
+"""The figures of a card's MIG instances."""
+
+from collections.abc import Sequence
+
+from gputally.attribution.claimants import Claimant
+from gputally.attribution.compute import gpu_instance_compute
+from gputally.model.hardware import Card, Instance
+from gputally.model.snapshot import InstanceUsage
+
+
+def usage(
+    card: Card, instance: Instance, claimants: Sequence[Claimant], allocations_known: bool
+) -> InstanceUsage:
+    siblings = card.siblings_of(instance)
+    on = {each.uuid: [one for one in claimants if one.mig_uuid == each.uuid] for each in siblings}
+    own = on[instance.uuid]
+    everyone = [one for each in on.values() for one in each]
+
+    # The driver gives both figures for the whole GPU instance, which siblings must count once.
+    memory = instance.memory_used
+    if memory is not None:
+        listed = sum(each.memory or 0 for each in everyone)
+        overhead = max(0, memory - listed) if instance is siblings[0] else 0
+        memory = sum(each.memory or 0 for each in own) + overhead
+    compute = gpu_instance_compute(card, instance)
+    if compute is not None and len(siblings) > 1:
+        if any(each.compute for each in everyone):
+            compute = sum(each.compute or 0 for each in own)
+        else:
+            compute *= instance.slices / sum(each.slices for each in siblings)
+
+    return InstanceUsage(
+        mig_uuid=instance.uuid,
+        mig_profile=instance.profile,
+        size_ratio=card.size_of(instance),
+        memory_total_bytes=card.memory_of(instance),
+        memory_used_bytes=memory,
+        allocated_ratio=sum(each.share for each in own) if allocations_known else None,
+        compute_ratio=compute,
+    )
