@@ -1,0 +1,1 @@
+"""The node agent: its loop, its HTTP server and its metric catalogue."""

@@ -1,0 +1,279 @@
+"""Every metric, declared once. The exposition and docs/metrics.md are both made from this."""
+
+import platform
+from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
+from typing import Any, Literal, NamedTuple
+
+from gputally import __version__
+from gputally.model.snapshot import CardUsage, ContainerUsage, InstanceUsage, Snapshot
+
+PREFIX = "gputally_"
+
+Labels = dict[str, str]
+Samples = Iterable[tuple[Labels, float | None]]  # an unknown value makes no series
+
+
+class Metric(NamedTuple):
+    name: str
+    help: str
+    samples: Callable[[Any], Samples]  # given one of its group's subjects
+    labels: tuple[str, ...] = ()  # besides its group's
+    type: Literal["gauge", "counter"] = "gauge"
+
+
+class Group(NamedTuple):
+    title: str
+    labels: tuple[str, ...]
+    subjects: Callable[[Snapshot], Iterable[tuple[tuple[str, ...], Any]]]  # with the label values
+    metrics: tuple[Metric, ...]
+
+
+def _gauge(name: str, help_text: str, value: str | Callable[[Any], float | None]) -> Metric:
+    """A metric with one series for each subject, whose value is a field or a function of it."""
+    read = attrgetter(value) if isinstance(value, str) else value
+    return Metric(name, help_text, lambda subject: (({}, read(subject)),))
+
+
+_CARD = ("node", "gpu", "gpu_uuid")
+_MIG = (*_CARD, "mig_uuid", "mig_profile")
+
+
+def _card_labels(snapshot: Snapshot, card: CardUsage) -> tuple[str, ...]:
+    return snapshot.node, str(card.gpu), card.gpu_uuid
+
+
+def _containers(snapshot: Snapshot) -> Iterator[tuple[tuple[str, ...], ContainerUsage]]:
+    for card in snapshot.cards:
+        for each in card.containers:
+            device = *_card_labels(snapshot, card), each.mig_uuid, each.mig_profile
+            names = each.namespace, each.pod, each.uid, each.container, each.identity.tenant
+            yield (*device, *names, card.sharing), each
+
+
+def _container_info(container: ContainerUsage) -> Samples:
+    who = container.identity
+    labels = {
+        "compute_source": str(container.compute_source),
+        "workload_kind": who.workload_kind,
+        "workload": who.workload,
+        "user": who.user,
+    }
+    yield labels | who.labels, 1
+
+
+CONTAINERS = Group(
+    "Containers",
+    (*_MIG, "namespace", "pod", "uid", "container", "tenant", "sharing"),
+    _containers,
+    (
+        _gauge(
+            "container_memory_used_bytes",
+            "GPU memory that the container's processes hold on this device.",
+            "memory_used_bytes",
+        ),
+        _gauge(
+            "container_memory_allocated_bytes",
+            "GPU memory that the container was given. Only MIG, MPS and HAMi enforce it.",
+            "memory_allocated_bytes",
+        ),
+        _gauge(
+            "container_allocated_ratio",
+            "Share of the physical card that the container was given.",
+            "allocated_ratio",
+        ),
+        _gauge(
+            "container_compute_ratio",
+            "Share of the physical card that the container kept busy. Absent where unknown.",
+            "compute_ratio",
+        ),
+        _gauge(
+            "container_compute_limit_ratio",
+            "The MPS thread limit, which acts on each process, or HAMi's core limit.",
+            "compute_limit_ratio",
+        ),
+        _gauge(
+            "container_processes",
+            "Processes that the container has on this device.",
+            lambda each: None if each.processes is None else len(each.processes),
+        ),
+        _gauge(
+            "container_unallocated",
+            "1 while the container uses a device that its pod was not given, else 0.",
+            "unallocated",
+        ),
+        _gauge(
+            "container_hami_memory_used_bytes",
+            "HAMi's own count of the container's memory, on which its limit acts.",
+            "hami_memory_used_bytes",
+        ),
+        Metric(
+            "container_info",
+            "Always 1. Says how compute was obtained and who is behind the pod.",
+            _container_info,
+            ("compute_source", "workload_kind", "workload", "user"),
+        ),
+    ),
+)
+
+TENANTS = Group(
+    "Tenants",
+    ("node", "tenant", "namespace", "model", "sharing", "mig_profile"),
+    lambda snapshot: (
+        (
+            (
+                snapshot.node,
+                each.tenant,
+                each.namespace,
+                each.model,
+                each.sharing,
+                each.mig_profile,
+            ),
+            each,
+        )
+        for each in snapshot.tenants
+    ),
+    (
+        _gauge(
+            "tenant_allocated_gpus", "Physical cards' worth given to the tenant.", "allocated_gpus"
+        ),
+        _gauge(
+            "tenant_compute_gpus",
+            "Physical cards' worth that the tenant kept busy. Absent if any part is unknown.",
+            "compute_gpus",
+        ),
+        _gauge(
+            "tenant_memory_used_bytes",
+            "GPU memory that the tenant's processes hold.",
+            "memory_used_bytes",
+        ),
+    ),
+)
+
+
+class _Card(NamedTuple):
+    usage: CardUsage
+    driver_version: str
+
+
+def _card_info(card: _Card) -> Samples:
+    labels = {"model": card.usage.model, "sharing": card.usage.sharing}
+    yield labels | {"driver_version": card.driver_version}, 1
+
+
+CARDS = Group(
+    "Cards",
+    _CARD,
+    lambda snapshot: (
+        (_card_labels(snapshot, card), _Card(card, snapshot.driver_version))
+        for card in snapshot.cards
+        if card.up is not None
+    ),
+    (
+        Metric(
+            "gpu_info",
+            "Always 1. Describes the card.",
+            _card_info,
+            ("model", "sharing", "driver_version"),
+        ),
+        _gauge("gpu_up", "1 while the card answers, 0 once it is lost.", "usage.up"),
+        _gauge("gpu_memory_total_bytes", "The card's memory.", "usage.memory_total_bytes"),
+        _gauge(
+            "gpu_memory_used_bytes",
+            "Memory in use, without the driver's reserve, as nvidia-smi shows it.",
+            "usage.memory_used_bytes",
+        ),
+        Metric(
+            "gpu_other_memory_bytes",
+            "Used memory that is no container's: owner is host, mps-server or unexplained.",
+            lambda card: (({"owner": o.owner}, o.memory_used_bytes) for o in card.usage.others),
+            ("owner",),
+        ),
+        _gauge(
+            "gpu_compute_ratio",
+            "Share of the time that the card was busy; under MIG, the sum of its instances.",
+            "usage.compute_ratio",
+        ),
+        _gauge("gpu_power_watts", "The card's power draw.", "usage.power_watts"),
+        _gauge("gpu_temperature_celsius", "The card's temperature.", "usage.temperature_celsius"),
+        Metric(
+            "gpu_throttled",
+            "1 while the card's clocks are held down for this reason, else 0.",
+            lambda card: (({"reason": why}, on) for why, on in card.usage.throttled.items()),
+            ("reason",),
+        ),
+        Metric(
+            "gpu_xid_errors_total",
+            "Xid errors since the agent started. A code's series begins with its first error.",
+            lambda card: (({"xid": str(xid)}, n) for xid, n in card.usage.xid_errors.items()),
+            ("xid",),
+            "counter",
+        ),
+    ),
+)
+
+
+def _instances(snapshot: Snapshot) -> Iterator[tuple[tuple[str, ...], InstanceUsage]]:
+    for card in snapshot.cards:
+        for each in card.instances if card.up else ():
+            yield (*_card_labels(snapshot, card), each.mig_uuid, each.mig_profile), each
+
+
+INSTANCES = Group(
+    "MIG instances",
+    _MIG,
+    _instances,
+    (
+        _gauge(
+            "mig_memory_total_bytes",
+            "The instance's memory. Compute instances divide their GPU instance's between them.",
+            "memory_total_bytes",
+        ),
+        _gauge("mig_memory_used_bytes", "Memory in use on the instance.", "memory_used_bytes"),
+        _gauge(
+            "mig_size_ratio", "The instance's share of the card's compute slices.", "size_ratio"
+        ),
+        _gauge(
+            "mig_allocated_ratio",
+            "Share of the physical card that pods hold through this instance; 0 if it is free.",
+            "allocated_ratio",
+        ),
+        _gauge(
+            "mig_compute_ratio",
+            "Share of the physical card that the instance kept busy. Absent without GPM or DCGM.",
+            "compute_ratio",
+        ),
+    ),
+)
+
+AGENT = Group(
+    "The agent",
+    ("node",),
+    lambda snapshot: (((snapshot.node,), snapshot),),
+    (
+        Metric(
+            "source_up",
+            "1 while this source answers: nvml, kubelet, apiserver, and hami or dcgm if in use.",
+            lambda snapshot: (({"source": each.source}, each.up) for each in snapshot.sources),
+            ("source",),
+        ),
+        _gauge(
+            "driver_released",
+            "1 while the agent has let go of the driver on purpose, else 0.",
+            "driver_released",
+        ),
+        _gauge(
+            "last_sample_timestamp_seconds",
+            "When the figures were sampled. A scrape reads the latest sample and takes none.",
+            "taken_at",
+        ),
+        Metric(
+            "build_info",
+            "Always 1. Gives the agent's version.",
+            lambda _: [({"version": __version__, "python_version": platform.python_version()}, 1)],
+            ("version", "python_version"),
+        ),
+    ),
+)
+
+GROUPS = (CONTAINERS, TENANTS, CARDS, INSTANCES, AGENT)

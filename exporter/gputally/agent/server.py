@@ -1,0 +1,89 @@
+"""The HTTP routes. Each reads the latest snapshots, and none waits on a source."""
+
+import asyncio
+import contextlib
+import gzip
+from collections.abc import AsyncIterator, Callable, Sequence
+
+import msgspec
+from aiohttp import web
+
+from gputally.agent import exposition
+from gputally.agent.loop import Agent
+from gputally.files import InputError
+from gputally.model.snapshot import Snapshot, SnapshotReply
+
+_METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_PAGE = """<!doctype html><html lang="en"><meta charset="utf-8"><title>gputally</title>
+<h1>gputally</h1><p>Per-pod GPU usage: <a href="metrics">metrics</a>,
+<a href="api/v1/snapshot">snapshot</a>.</p></html>"""
+
+
+class _Rendered:
+    """A route whose body is made once for each sample, however many clients ask."""
+
+    def __init__(
+        self, agents: Sequence[Agent], render: Callable[[list[Snapshot]], bytes], content_type: str
+    ) -> None:
+        self._agents = agents
+        self._render = render
+        self._content_type = content_type
+        self._snapshots: list[Snapshot] = []
+        self._bodies: dict[bool, bytes] = {}
+
+    async def handle(self, request: web.Request) -> web.Response:
+        snapshots = [agent.snapshot() for agent in self._agents]
+        if list(map(id, snapshots)) != list(map(id, self._snapshots)):
+            self._snapshots, self._bodies = snapshots, {False: self._render(snapshots)}
+        headers = {"Content-Type": self._content_type, "X-Content-Type-Options": "nosniff"}
+        if zipped := "gzip" in request.headers.get("Accept-Encoding", ""):
+            headers["Content-Encoding"] = "gzip"
+            if zipped not in self._bodies:
+                self._bodies[zipped] = gzip.compress(self._bodies[False], compresslevel=1)
+        return web.Response(body=self._bodies[zipped], headers=headers)
+
+
+def _as_json(snapshots: list[Snapshot]) -> bytes:
+    return msgspec.json.encode(SnapshotReply(tuple(snapshots)))
+
+
+def application(agents: Sequence[Agent]) -> web.Application:
+    async def healthy(_: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
+
+    async def ready(_: web.Request) -> web.Response:
+        if any(agent.snapshot().taken_at is None for agent in agents):
+            return web.Response(status=503, text="no sample yet\n")
+        return web.Response(text="ok\n")
+
+    async def page(_: web.Request) -> web.Response:
+        return web.Response(text=_PAGE, content_type="text/html")
+
+    app = web.Application()
+    app.router.add_get("/metrics", _Rendered(agents, exposition.render, _METRICS_TYPE).handle)
+    app.router.add_get("/api/v1/snapshot", _Rendered(agents, _as_json, "application/json").handle)
+    app.router.add_get("/healthz", healthy)
+    app.router.add_get("/readyz", ready)
+    app.router.add_get("/", page)
+    return app
+
+
+@contextlib.asynccontextmanager
+async def serving(agents: Sequence[Agent], host: str, port: int) -> AsyncIterator[int]:
+    """Run the agents and their server for the length of the block. Yields the port."""
+    runner = web.AppRunner(application(agents), access_log=None, shutdown_timeout=1)
+    await runner.setup()
+    try:
+        try:
+            await web.TCPSite(runner, host or None, port).start()
+        except OSError as error:
+            raise InputError(
+                f"--listen: cannot listen on {host}:{port} ({error.strerror}); choose another"
+            ) from error
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(agent.run()) for agent in agents]
+            yield runner.addresses[0][1]
+            for task in tasks:
+                task.cancel()
+    finally:
+        await runner.cleanup()

@@ -1,0 +1,38 @@
+import asyncio
+import logging
+from typing import Any
+
+import click
+
+from gputally import __version__
+from gputally.agent.settings import Settings
+from gputally.cli.node_options import node_options, option, settings_from
+from gputally.cli.params import Address, Listen
+from gputally.cli.running import quieten_grpc, run_until_signal
+
+
+@click.command("serve")
+@option("--listen", "The address of /metrics.", type=Listen(), default=":10180")
+@node_options
+def command(listen: Address, **flags: Any) -> None:
+    """Run the node agent.
+
+    Each flag can also be set in the environment: --node-name as GPUTALLY_NODE_NAME.
+    """
+    quieten_grpc()
+    run_until_signal(_serve(settings_from(flags), listen), logging.INFO)
+
+
+async def _serve(settings: Settings, listen: Address) -> None:
+    from gputally.agent.loop import Agent
+    from gputally.agent.server import serving
+
+    async with serving([Agent(settings)], *listen) as port:
+        logging.getLogger("gputally").info(
+            "gputally %s serves node %s on %s:%d",
+            __version__,
+            settings.node_name,
+            listen.host,
+            port,
+        )
+        await asyncio.Future()

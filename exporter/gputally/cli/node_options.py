@@ -1,0 +1,82 @@
+"""The flags that say where things are on a node. Each can also be set as a GPUTALLY_* variable."""
+
+import os
+import socket
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from gputally.agent.settings import Settings, load_config
+from gputally.cli.params import Duration, Url
+from gputally.sources.kubernetes.credentials import from_kubeconfig
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_DIRECTORY = click.Path(exists=True, file_okay=False, path_type=Path)
+
+
+def option(flag: str, help_text: str, **more: Any) -> Callable[[Command], Command]:
+    variable = "GPUTALLY_" + flag.removeprefix("--").replace("-", "_").upper()
+    more.setdefault("show_default", True)
+    return click.option(flag, help=help_text, envvar=variable, **more)
+
+
+def node_options(command: Command) -> Command:
+    options: list[Callable[[Command], Command]] = [
+        option(
+            "--node-name",
+            "This node's name in Kubernetes.",
+            default=lambda: os.environ.get("NODE_NAME") or socket.gethostname().lower(),
+            show_default="$NODE_NAME, else the host name",
+        ),
+        option(
+            "--interval",
+            "Time between samples, up to 10s: the driver keeps as little as 12 s of them.",
+            type=Duration("50ms", "10s"),
+            default="5s",
+        ),
+        option("--kubeconfig", "Instead of in-cluster credentials.", type=FILE),
+        option(
+            "--kubelet-socket",
+            "The kubelet's PodResources socket.",
+            type=click.Path(dir_okay=False, resolve_path=False, path_type=Path),
+            default=Settings.kubelet_socket,
+        ),
+        option("--proc-root", "The node's /proc.", type=_DIRECTORY, default=Settings.proc_root),
+        option(
+            "--host-root",
+            "The prefix of HAMi's directories and the driver roots.",
+            type=_DIRECTORY,
+            default=Settings.host_root,
+        ),
+        option("--nvml-library", "The path of libnvidia-ml.so.1, instead of a search."),
+        option(
+            "--state-dir",
+            "Where counters are kept between runs.",
+            type=click.Path(file_okay=False, path_type=Path),
+            default=Settings.state_dir,
+        ),
+        option("--config", "A YAML file of tenants, pod labels and resource names.", type=FILE),
+        option("--dcgm-url", "This node's dcgm-exporter, for MIG on A100 and A30.", type=Url()),
+    ]
+    for each in reversed(options):
+        command = each(command)
+    return command
+
+
+def settings_from(flags: dict[str, Any]) -> Settings:
+    given = {name: value for name, value in flags.items() if value is not None}
+    if not given["node_name"].strip():
+        raise click.BadParameter("is empty; give the node's name", param_hint="'--node-name'")
+    library = given.get("nvml_library", "")
+    if library.startswith(("/", ".")) and not Path(library).is_file():
+        raise click.BadParameter(
+            f"{library} does not exist; leave the flag out to search", param_hint="'--nvml-library'"
+        )
+    if flags["kubeconfig"]:
+        from_kubeconfig(flags["kubeconfig"])  # so that a bad one stops the agent now
+    given["config"] = load_config(flags["config"])
+    return Settings(**given)

@@ -1,0 +1,66 @@
+"""Kinds of flag value that several commands take."""
+
+import re
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+import click
+
+_UNIT_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+_TERM = r"([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d|w)"
+
+
+class Duration(click.ParamType[float]):
+    """Seconds, from text such as 5s, 500ms or 1h30m. A bare number is seconds."""
+
+    name = "duration"
+
+    def __init__(self, least: str = "1ms", most: str = "520w") -> None:
+        self._least, self._most = least, most
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> float:
+        text = str(value).strip()
+        text += "s" if text[-1:].isdigit() and not re.search("[a-z]", text) else ""
+        if not re.fullmatch(f"(?:{_TERM})+", text):
+            self.fail(f"{value!r} is not a duration; write one like 5s, 500ms or 1h30m", param, ctx)
+        if not _seconds(self._least) <= _seconds(text) <= _seconds(self._most):
+            self.fail(f"{value} is out of range; use {self._least} to {self._most}", param, ctx)
+        return _seconds(text)
+
+
+def _seconds(text: str) -> float:
+    return sum(float(number) * _UNIT_SECONDS[unit] for number, unit in re.findall(_TERM, text))
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+
+class Listen(click.ParamType[Address]):
+    name = "[host]:port"
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> Address:
+        match = re.fullmatch(r"(?:(?:\[([0-9a-fA-F:.]+)\]|([-\w.]*)):)?([0-9]{1,5})", value.strip())
+        if not match or int(match[3]) > 65535:
+            self.fail(f"{value!r} is not an address; write one like :10180 or [::1]:80", param, ctx)
+        return Address(match[1] or match[2] or "", int(match[3]))
+
+
+class Url(click.ParamType[str]):
+    name = "url"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        text = str(value).strip()
+        try:
+            parts = urlsplit(text)
+            valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        except ValueError:
+            valid = False
+        if not valid:  # the value is not repeated, since it may hold a password
+            self.fail("not a URL; write one like http://host:9090", param, ctx)
+        return text

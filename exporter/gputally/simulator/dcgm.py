@@ -1,0 +1,25 @@
+"""dcgm-exporter's graphics-engine activity."""
+
+from aiohttp import web
+
+from gputally.simulator.hardware import DriverState
+from gputally.simulator.web import LoopbackServer
+
+
+class SimDcgm(LoopbackServer):
+    def __init__(self, driver: DriverState) -> None:
+        self.metric = "DCGM_FI_PROF_GR_ENGINE_ACTIVE"
+        self._driver = driver
+        super().__init__(self._serve)
+
+    async def _serve(self, _request: web.BaseRequest) -> web.StreamResponse:
+        lines = [f"# TYPE {self.metric} gauge"]
+        for index, card in enumerate(self._driver.cards):
+            labels = f'gpu="{index}",UUID="{card.uuid}",modelName="{card.model}"'
+            lines.append(f"DCGM_FI_DEV_GPU_TEMP{{{labels}}} {card.temperature}")
+            if not card.mig_enabled:
+                lines.append(f"{self.metric}{{{labels}}} {card.busy:f}")
+            for each in card.instances:
+                mig = f'GPU_I_PROFILE="{each.profile}",GPU_I_ID="{each.gpu_instance}"'
+                lines.append(f"{self.metric}{{{labels},{mig}}} {card.activity(each):f}")
+        return web.Response(text="\n".join(lines) + "\n")

@@ -1,0 +1,150 @@
+"""Simulated cards: the state that the simulated driver reads from a file and reports."""
+
+import uuid
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+MIB = 2**20
+GIB = 2**30
+
+
+class SimProcess(msgspec.Struct):
+    pid: int
+    memory: int | None
+    busy: int = 0  # percent of the time, on its card or its MIG instance
+    mig_uuid: str = ""
+    lists: tuple[str, ...] = ("Compute",)  # also "Graphics" and "MPSCompute"
+    credited_to: int = 0  # under MPS, the server's PID
+
+
+class SimInstance(msgspec.Struct):
+    uuid: str
+    profile: str
+    gpu_instance: int
+    start: int
+    gpu_instance_slices: int
+    slices: int
+    memory: int
+    compute_instance: int = 0
+    overhead: int = 13 * MIB
+
+
+class SimCard(msgspec.Struct):
+    uuid: str
+    model: str
+    minor: int
+    memory: int | None  # None on a card that shares the system's
+    reserved: int = 479 * MIB
+    overhead: int = 1 * MIB  # used by no process
+    mig_slices: int = 0  # 0 if it cannot do MIG
+    mig_enabled: bool = False
+    gpm: bool = False
+    instances: list[SimInstance] = []
+    processes: list[SimProcess] = []
+    idle_watts: int = 60
+    max_watts: int = 400
+    energy_joules: float = 0
+    energy_at: float = 0
+    temperature: int = 41
+    throttle_bits: int = 0
+    xids: list[int] = []  # every one so far; a reader gets those that come after it registered
+    error: int = 0  # NVML's code for every call on this card
+
+    def on(self, instance: SimInstance) -> list[SimProcess]:
+        """The processes of the instance's whole GPU instance."""
+        siblings = {
+            each.uuid for each in self.instances if each.gpu_instance == instance.gpu_instance
+        }
+        return [each for each in self.processes if each.mig_uuid in siblings]
+
+    def activity(self, instance: SimInstance) -> float:
+        return min(100, sum(each.busy for each in self.on(instance))) / 100
+
+    @property
+    def busy(self) -> float:
+        if not self.mig_enabled:
+            return min(100, sum(each.busy for each in self.processes)) / 100
+        shares = {e.gpu_instance: self.activity(e) * e.gpu_instance_slices for e in self.instances}
+        return sum(shares.values()) / self.mig_slices
+
+    @property
+    def watts(self) -> float:
+        return self.idle_watts + (self.max_watts - self.idle_watts) * self.busy
+
+    @property
+    def used(self) -> int:
+        overheads = {each.gpu_instance: each.overhead for each in self.instances}
+        processes = sum(each.memory or 0 for each in self.processes)
+        return self.overhead + sum(overheads.values()) + processes
+
+    def slice_into(self, *profiles: str) -> list[SimInstance]:
+        """Turn MIG on with these instances. As on a real card, shape and place decide the UUID."""
+        self.mig_enabled, self.instances, start = True, [], 0
+        for number, profile in enumerate(profiles, 1):
+            slices = int(profile.partition("g")[0])
+            width = {3: 4, 7: 8}.get(slices, slices)
+            start += -start % width
+            gigabytes = int(profile.partition(".")[2].partition("gb")[0])
+            memory = _PROFILE_MIB.get(profile, gigabytes * 1000) * MIB
+            name = f"MIG-{stable_uuid(f'{self.uuid}/{profile}/{start}')}"
+            self.instances.append(SimInstance(name, profile, number, start, slices, slices, memory))
+            start += width
+        return self.instances
+
+
+class DriverState(msgspec.Struct):
+    cards: list[SimCard] = []
+    version: str = "580.65.06"
+    init_error: int = 0
+    hang: bool = False
+    crash: bool = False
+    privileged: bool = True  # may list the processes of a MIG card and read placements
+    instance_lists: bool = True  # may list those of a single instance
+    junk_utilization: bool = False
+    missing_symbols: list[str] = []
+
+    def save(self, path: Path) -> None:
+        draft = path.with_suffix(".draft")
+        draft.write_bytes(msgspec.msgpack.encode(self))
+        draft.replace(path)
+
+
+class Model(NamedTuple):
+    name: str
+    mib: int
+    mig_slices: int = 0
+    gpm: bool = False
+    idle_watts: int = 60
+    max_watts: int = 400
+
+
+T4 = Model("Tesla T4", 15360, idle_watts=12, max_watts=70)
+L40S = Model("NVIDIA L40S", 46068, idle_watts=35, max_watts=350)
+A30 = Model("NVIDIA A30", 24576, 4, idle_watts=30, max_watts=165)
+A100 = Model("NVIDIA A100-SXM4-80GB", 81920, 7)
+H100 = Model("NVIDIA H100 80GB HBM3", 81559, 7, gpm=True, idle_watts=70, max_watts=700)
+
+_PROFILE_MIB = {"1g.10gb": 9984, "2g.20gb": 20096, "3g.40gb": 40448, "7g.80gb": 81152}
+
+
+def stable_uuid(name: str) -> str:
+    return str(uuid.uuid5(uuid.NAMESPACE_OID, name))
+
+
+def make_cards(node: str, models: list[Model]) -> list[SimCard]:
+    """Minor numbers run against the indexes, since on real nodes the two need not agree."""
+    return [
+        SimCard(
+            uuid=f"GPU-{stable_uuid(f'{node}/{index}')}",
+            model=model.name,
+            minor=len(models) - 1 - index,
+            memory=model.mib * MIB,
+            mig_slices=model.mig_slices,
+            gpm=model.gpm,
+            idle_watts=model.idle_watts,
+            max_watts=model.max_watts,
+        )
+        for index, model in enumerate(models)
+    ]

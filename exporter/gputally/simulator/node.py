@@ -1,0 +1,186 @@
+"""A simulated node: its cards, pods and processes, published wherever the agent looks."""
+
+import itertools
+import json
+import shutil
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from gputally.simulator import hami_cache
+from gputally.simulator.apiserver import SimApiServer
+from gputally.simulator.dcgm import SimDcgm
+from gputally.simulator.driver import device_file
+from gputally.simulator.hardware import (
+    DriverState,
+    Model,
+    SimCard,
+    SimInstance,
+    SimProcess,
+    make_cards,
+)
+from gputally.simulator.kubelet import SimKubelet
+from gputally.simulator.pods import SimContainer, SimPod
+
+HOST_CGROUP = "0::/system.slice/training.service\n"
+
+
+class Running(NamedTuple):
+    process: SimProcess
+    card: SimCard
+    pod: SimPod | None
+    container: SimContainer | None
+
+    @property
+    def inner_pid(self) -> int:
+        return self.process.pid % 997 + 1
+
+
+class SimNode:
+    """Change it through its methods, or change its fields and then call `publish`."""
+
+    def __init__(self, name: str, models: list[Model]) -> None:
+        self.name = name
+        # Not below a test's own directory: a socket's path may be 107 bytes at most.
+        self.root = Path(tempfile.mkdtemp(prefix="gputally-"))
+        self.driver = DriverState(make_cards(name, models))
+        self.cards = self.driver.cards
+        self.labels: dict[str, str] = {}
+        self.annotations: dict[str, str] = {}
+        self.allocatable: dict[str, list[str]] = {}
+        self.pods: list[SimPod] = []
+        self.running: list[Running] = []
+        self.hami_root: Path | None = None
+        self.proc_root = self.root / "proc"
+        self.host_root = self.root / "host"
+        self.driver_file = self.root / "driver.state"
+        self.kubeconfig = self.root / "kubeconfig"
+        self.kubelet_socket = self.root / "kubelet.sock"
+        self._pids = itertools.count(41000)
+        self._watts: dict[str, float] = {}
+        self._published_node: object = None
+        for directory in (self.proc_root, self.host_root):
+            directory.mkdir()
+        device_file(self.driver_file).touch()
+        self.api = SimApiServer()
+        self.dcgm = SimDcgm(self.driver)
+        self.kubelet = SimKubelet(self.kubelet_socket, self.pods.copy, self.allocatable)
+        self.write_kubeconfig()
+        self.publish()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.kubelet.stop()
+        self.dcgm.close()
+        self.api.close()
+        shutil.rmtree(self.root)
+
+    @property
+    def nvml_library(self) -> str:
+        return f"python:gputally.simulator.driver:{self.driver_file}"
+
+    def write_kubeconfig(self) -> None:
+        config = {
+            "clusters": [{"name": "sim", "cluster": {"server": self.api.url}}],
+            "users": [{"name": "sim", "user": {"token": self.api.token}}],
+            "contexts": [{"name": "sim", "context": {"cluster": "sim", "user": "sim"}}],
+            "current-context": "sim",
+        }
+        self.kubeconfig.write_text(json.dumps(config))
+
+    def publish(self) -> None:
+        """Show the driver's state, HAMi's counts and the node's object as they now are."""
+        now = time.time()
+        for card in self.cards:
+            card.energy_joules += self._watts.get(card.uuid, 0) * (now - card.energy_at)
+            card.energy_at, self._watts[card.uuid] = now, card.watts
+        self.driver.save(self.driver_file)
+        if self.hami_root:
+            self._write_hami_caches(self.hami_root)
+        metadata = {"name": self.name, "labels": self.labels, "annotations": self.annotations}
+        counts = {resource: str(len(ids)) for resource, ids in self.allocatable.items()}
+        manifest = {"metadata": metadata, "status": {"allocatable": counts}}
+        if (text := json.dumps(manifest)) != self._published_node:
+            self._published_node = text
+            self.api.put("nodes", manifest)
+
+    def put_pod(self, pod: SimPod) -> SimPod:
+        """Add the pod, or show a change to it."""
+        if pod not in self.pods:
+            self.pods.append(pod)
+        self.api.put("pods", pod.manifest(self.name))
+        return pod
+
+    def finish_pod(self, pod: SimPod) -> None:
+        """The object stays, and the kubelet goes on listing it, as it does up to 1.33."""
+        self._stop_all(pod)
+        pod.phase, pod.ended_at = "Succeeded", time.time()
+        self.put_pod(pod)
+
+    def delete_pod(self, pod: SimPod, *, stop_processes: bool = True) -> None:
+        if stop_processes:
+            self._stop_all(pod)
+        self.pods.remove(pod)
+        self.api.delete("pods", pod.manifest(self.name))
+
+    def start_process(
+        self,
+        pod: SimPod | None,
+        memory: int | None,
+        busy: int = 0,
+        *,
+        container: SimContainer | None = None,
+        card: SimCard | None = None,
+        instance: SimInstance | None = None,
+        name: str = "python",
+        cgroup: str = "",
+        pid: int = 0,
+    ) -> SimProcess:
+        """In the pod or on the host; by default on the first device that the container holds."""
+        container = container or (pod.main if pod else None)
+        if card is None and container and container.holds:
+            card, instance = container.holds[0][:2]
+        process = SimProcess(
+            pid or next(self._pids), memory, busy, instance.uuid if instance else ""
+        )
+        running = Running(process, card or self.cards[0], pod, container)
+        directory = self.proc_root / str(process.pid)
+        if not directory.exists():
+            own_cgroup = pod.cgroup(container) if pod and container else HOST_CGROUP
+            directory.mkdir()
+            (directory / "cgroup").write_text(cgroup or own_cgroup)
+            (directory / "comm").write_text(name[:15] + "\n")
+            (directory / "status").write_text(f"NSpid:\t{process.pid}\t{running.inner_pid}\n")
+        running.card.processes.append(process)
+        self.running.append(running)
+        return process
+
+    def stop_process(self, process: SimProcess) -> None:
+        running = next(each for each in self.running if each.process is process)
+        self.running.remove(running)
+        running.card.processes.remove(process)
+        self.driver.save(self.driver_file)
+        if all(each.process.pid != process.pid for each in self.running):
+            shutil.rmtree(self.proc_root / str(process.pid))
+
+    def _stop_all(self, pod: SimPod) -> None:
+        for each in [each for each in self.running if each.pod is pod]:
+            self.stop_process(each.process)
+
+    def _write_hami_caches(self, root: Path) -> None:
+        """A file is made by a container's first process, and is left as it is after its last."""
+        regions: dict[Path, tuple[list[str], dict[int, list[int]]]] = {}
+        for each in self.running:
+            if each.pod and each.container and each.container.holds:
+                path = root / f"{each.pod.uid}_{each.container.name}" / f"{each.pod.uid}.cache"
+                held = [hold.card.uuid for hold in each.container.holds]
+                cards, slots = regions.setdefault(path, (held, {}))
+                if each.card.uuid in cards:
+                    counted = max(0, (each.process.memory or 0) - hami_cache.CONTEXT_BYTES)
+                    totals = slots.setdefault(each.inner_pid, [0] * len(cards))
+                    totals[cards.index(each.card.uuid)] = counted
+        for path, (cards, slots) in regions.items():
+            hami_cache.write_region(path, cards, slots)
