@@ -1,0 +1,46 @@
+import signal
+import subprocess
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+from gputally.cli.commands import demo
+from gputally.simulator.scenarios import SCENARIOS
+from tests.support.agent import AgentClient
+from tests.support.programs import background, free_port
+from tests.support.waiting import eventually
+
+
+def test_the_demo_offers_every_scenario():
+    assert tuple(SCENARIOS) == demo.SCENARIOS
+
+
+def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path, stack):
+    root = Path(__file__).parents[2]
+    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, root]
+    subprocess.run(build, check=True, capture_output=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "site")
+    scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))  # short enough for sockets
+    agent, log = AgentClient(free_port()), tmp_path / "log"
+    command = [sys.executable, "-m", "gputally", "demo", f"--listen=127.0.0.1:{agent.port}"]
+    env = {"PYTHONPATH": str(tmp_path / "site"), "TMPDIR": str(scratch), "COLUMNS": "120"}
+    with background(command, log, cwd=tmp_path, env=env) as process:
+        eventually(lambda: f"{agent.url}/metrics" in log.read_text())
+        assert "SIMULATED" in log.read_text()
+        assert "nightly-etl" in log.read_text()
+        metrics = agent.expect(
+            "sharing", "gpu_info", {"time-slicing": 6, "mps": 1, "mig": 4, "hami": 2}
+        )
+        modest = {"pod": "keyword-spotter-6d9f7c-d3f5g"}
+        assert metrics.value("container_memory_allocated_bytes", **modest) == 4000 * 2**20
+        assert metrics.value("container_compute_limit_ratio", **modest) == 0.1
+        first = metrics.by("node", "gpu_power_watts")
+        eventually(
+            lambda: all(agent.scrape().by("node", "gpu_power_watts")[n] != first[n] for n in first)
+        )
+        process.send_signal(signal.SIGINT)
+        assert process.wait(30) == 0
+    assert list(scratch.iterdir()) == []
+    assert "Traceback" not in log.read_text()
