@@ -8,15 +8,12 @@ from collections.abc import AsyncIterator, Callable, Sequence
 import msgspec
 from aiohttp import web
 
-from gputally.agent import exposition
+from gputally.agent import exposition, page
 from gputally.agent.loop import Agent
 from gputally.files import InputError
 from gputally.model.snapshot import Snapshot, SnapshotReply
 
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-_PAGE = """<!doctype html><html lang="en"><meta charset="utf-8"><title>gputally</title>
-<h1>gputally</h1><p>Per-pod GPU usage: <a href="metrics">metrics</a>,
-<a href="api/v1/snapshot">snapshot</a>.</p></html>"""
 
 
 class _Rendered:
@@ -52,19 +49,16 @@ def application(agents: Sequence[Agent]) -> web.Application:
         return web.Response(text="ok\n")
 
     async def ready(_: web.Request) -> web.Response:
-        if any(agent.snapshot().taken_at is None for agent in agents):
-            return web.Response(status=503, text="no sample yet\n")
+        if reason := next(filter(None, (agent.why_unready() for agent in agents)), ""):
+            return web.Response(status=503, text=f"{reason}\n")
         return web.Response(text="ok\n")
-
-    async def page(_: web.Request) -> web.Response:
-        return web.Response(text=_PAGE, content_type="text/html")
 
     app = web.Application()
     app.router.add_get("/metrics", _Rendered(agents, exposition.render, _METRICS_TYPE).handle)
     app.router.add_get("/api/v1/snapshot", _Rendered(agents, _as_json, "application/json").handle)
     app.router.add_get("/healthz", healthy)
     app.router.add_get("/readyz", ready)
-    app.router.add_get("/", page)
+    app.router.add_get("/", page.handle)
     return app
 
 

@@ -24,6 +24,7 @@ class ClusterSource:
         retry_seconds: float,
     ) -> None:
         self._view: Cluster | None = None
+        self.changed = asyncio.Event()  # cleared by whoever waits on it
         self.api = ApiServer(
             node_name,
             credentials,
@@ -43,10 +44,13 @@ class ClusterSource:
     async def run(self) -> None:
         await asyncio.gather(self.api.run(), self.kubelet.run())
 
-    def view(self) -> Cluster:
-        """The same object for as long as nothing changes."""
+    def tidy(self) -> None:
+        """Call once for each sample."""
         self.kubelet.check_socket()
         self.api.pods.forget_old()
+
+    def view(self) -> Cluster:
+        """The same object for as long as nothing changes."""
         if self._view is None:
             self._view = Cluster(
                 node=self.api.node,
@@ -60,16 +64,20 @@ class ClusterSource:
             )
         return self._view
 
-    def _api_changed(self) -> None:
+    def _invalidate(self) -> None:
         self._view = None
+        self.changed.set()
+
+    def _api_changed(self) -> None:
+        self._invalidate()
         self.kubelet.pods_changed()
 
     def _node_changed(self) -> None:
-        self._view = None
+        self._invalidate()
         self.kubelet.devices_changed()
 
     def _kubelet_changed(self) -> None:
-        self._view = None
+        self._invalidate()
         pods = self.api.pods.pods
         self.api.want_claims(
             claimed

@@ -1,6 +1,8 @@
 """A source's health, logged once for each change."""
 
 import logging
+import math
+import time
 
 from gputally.model.snapshot import SourceStatus
 
@@ -11,6 +13,7 @@ class Health:
     def __init__(self, source: str) -> None:
         self._source = source
         self._problems: dict[str, str] = {}
+        self._up_at: float | None = None
         self.tried = False
 
     @property
@@ -25,10 +28,18 @@ class Health:
 
     def fail(self, problem: str, part: str = "") -> None:
         """Note a failure; `problem` gives the cause and what to do."""
+        if self.up:
+            self._up_at = time.monotonic()
         self.tried = True
         if problem not in self._problems.values():
             log.warning("%s is down: %s", self._source, problem)
         self._problems[part] = problem
+
+    def seconds_down(self) -> float:
+        """Infinite if it has never been up."""
+        if self.up:
+            return 0
+        return math.inf if self._up_at is None else time.monotonic() - self._up_at
 
     def status(self) -> SourceStatus:
         problem = next(iter(self._problems.values()), "" if self.tried else "no answer yet")

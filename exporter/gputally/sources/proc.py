@@ -8,6 +8,7 @@ from pathlib import Path
 from gputally.model.hardware import Process
 from gputally.model.text import as_text
 from gputally.sources import cgroup
+from gputally.sources.kubernetes.credentials import is_in_a_pod
 
 _INNER_PID = re.compile(r"^NSpid:.*\t(\d+)$", re.MULTILINE)
 _MAX_CGROUP_SHOWN = 512
@@ -23,7 +24,7 @@ class ProcessTable:
 
     def sees_the_node(self) -> bool:
         """False in a pod without hostPID, where NVML lists nothing and reports no error."""
-        if "KUBERNETES_SERVICE_HOST" not in os.environ:
+        if not is_in_a_pod():
             return True
         try:
             own, first = (cgroup.parse(self._text(pid, "cgroup")) for pid in ("self", 1))

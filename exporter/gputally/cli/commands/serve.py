@@ -24,15 +24,14 @@ def command(listen: Address, **flags: Any) -> None:
 
 
 async def _serve(settings: Settings, listen: Address) -> None:
-    from gputally.agent.loop import Agent
+    from gputally.agent.loop import Agent, StaleLibraryError
     from gputally.agent.server import serving
 
-    async with serving([Agent(settings)], *listen) as port:
-        logging.getLogger("gputally").info(
-            "gputally %s serves node %s on %s:%d",
-            __version__,
-            settings.node_name,
-            listen.host,
-            port,
-        )
-        await asyncio.Future()
+    log = logging.getLogger("gputally")
+    try:
+        async with serving([Agent(settings)], *listen) as port:
+            where = f"{listen.host}:{port}"
+            log.info("gputally %s serves node %s on %s", __version__, settings.node_name, where)
+            await asyncio.Future()
+    except* StaleLibraryError:
+        log.info("the driver was upgraded; exiting, so that a restart brings its new library")

@@ -21,6 +21,10 @@ class Endpoint(NamedTuple):
     server_name: str | None = None
 
 
+def is_in_a_pod() -> bool:
+    return bool(os.environ.get("KUBERNETES_SERVICE_HOST"))
+
+
 def in_cluster(account: Path = SERVICE_ACCOUNT) -> Endpoint:
     host = os.environ.get("KUBERNETES_SERVICE_HOST")
     if not host:

@@ -65,9 +65,11 @@ class ApiServer:
         self._wanted_claims: set[ClaimedDevice] = set()
         self._claims_changed = asyncio.Event()
         on_node = f"spec.nodeName={node_name}"
+        by_name = f"metadata.name={node_name}"
+        self._node_watch = Watch(["/api/v1/nodes"], objects.Node, by_name, self._nodes)
         self._watches: list[Watch[Any]] = [
             Watch(["/api/v1/pods"], objects.Pod, on_node, self.pods),
-            Watch(["/api/v1/nodes"], objects.Node, f"metadata.name={node_name}", self._nodes),
+            self._node_watch,
         ]
         if namespace_keys:
             self._watches.append(
@@ -84,6 +86,10 @@ class ApiServer:
     def tried(self) -> bool:
         """Each watch has answered or failed, so nothing is missing just for being early."""
         return all(watch.tried for watch in self._watches)
+
+    @property
+    def node_tried(self) -> bool:
+        return self._node_watch.tried
 
     @property
     def node(self) -> Metadata | None:
@@ -113,7 +119,7 @@ class ApiServer:
             await self._follow_claims(api)
 
     def _watch_reported(self) -> None:
-        if self._watches[1].listed and self.node is None:
+        if self._node_watch.listed and self.node is None:
             problem = f"there is no node {self._node_name!r}; set --node-name or $NODE_NAME"
             self.health.fail(problem, "node name")
         elif self.node:

@@ -15,6 +15,7 @@ DEADLINE_SECONDS = 4.0  # with the default interval, a hang shows within 10 s
 STALE_SECONDS = 10.0  # a reply that took longer describes no one moment
 KILL_SECONDS = 60.0  # longer than a slow nvmlInit on eight cards, or one timed-out GSP call
 MAX_STUCK_CHILDREN = 2
+_VERSION_MISMATCH = 18
 
 log = logging.getLogger("gputally")
 
@@ -28,13 +29,17 @@ class Driver:
         self._dying: list[Child] = []
         self._last = Reading("", ())
         self._xids: dict[str, Counter[int]] = defaultdict(Counter)
+        self._may_have_changed = False  # the driver, since this process was given its library
+        self.released = False
+        self.library_is_stale = False
 
     async def read(self) -> Reading:
         """A fresh reading or, while the driver is away, the last layout without measurements."""
-        if fresh := await self._ask():
+        if not self.released and (fresh := await self._ask()):
             cards = tuple(self._complete(card) for card in fresh.cards)
             self._last = Reading(fresh.driver_version, cards)
             if any(card.up for card in cards):
+                self._may_have_changed = True
                 self.health.ok()
             else:
                 self.health.fail(cards[0].problem if cards else _NO_CARDS)
@@ -42,6 +47,13 @@ class Driver:
             return self._last
         cards = tuple(replace(card.layout(), xids=card.xids) for card in self._last.cards)
         return Reading(self._last.driver_version, cards)
+
+    def set_released(self, released: bool) -> None:
+        """While it is released, no child runs."""
+        self.released = released
+        if released:
+            self._may_have_changed = True
+            self.stop()
 
     def stop(self) -> None:
         """Let go of the driver until the next `read`."""
@@ -74,6 +86,8 @@ class Driver:
             self._count_xids(child.ask().result().reading)
             child.collect()
         done, _ = await asyncio.wait([child.ask()], timeout=DEADLINE_SECONDS)
+        if child is not self._child:  # it was released meanwhile
+            return None
         if not done:
             self.health.fail("the driver does not answer; look for Xid errors in the node's dmesg")
             if child.waited() > KILL_SECONDS:
@@ -83,6 +97,8 @@ class Driver:
         child.collect()
         self._count_xids(reply.reading)
         if reply.reading is None:
+            # A mismatch from the very start is not one that a restart would mend.
+            self.library_is_stale = reply.code == _VERSION_MISMATCH and self._may_have_changed
             self.health.fail(reply.problem)
             self.stop()
         return None if late else reply.reading
