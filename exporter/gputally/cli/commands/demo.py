@@ -25,7 +25,7 @@ _PATIENCE_SECONDS = 30
     type=Listen(),
     default="127.0.0.1:10180",
     show_default=True,
-    help="The address of /metrics.",
+    help="The address of the page and of /metrics.",
 )
 def command(scenario: str | None, listen: Address) -> None:
     """Run the real agent on simulated nodes. Needs no GPU, cluster or root."""
@@ -50,33 +50,32 @@ def settings_for(node: "SimNode", interval: float = 1.0) -> Settings:
 
 
 async def _demo(names: list[str], listen: Address) -> None:
-    from rich.console import Console
-
     from gputally.agent.loop import Agent
     from gputally.agent.server import serving
-    from gputally.cli.pod_table import pod_table
+    from gputally.cli.views import demo as view
+    from gputally.cli.views.terminal import Terminal
     from gputally.simulator.scenarios import Scenario
 
-    console = Console(highlight=False)
-    console.print("[bold]SIMULATED[/]: the agent is real; its GPUs, pods and cluster are not.")
+    terminal = Terminal()
+    terminal.print([view.BANNER])
     with contextlib.ExitStack() as stack:
         scenarios = [stack.enter_context(Scenario(name)) for name in names]
         agents = [Agent(settings_for(each.node)) for each in scenarios]
         async with serving(agents, *listen) as port:
-            began, shown = time.monotonic(), False
+            host = f"[{listen.host}]" if ":" in listen.host else listen.host or "localhost"
+            show = stack.enter_context(terminal.frames())
+            began, shown_at = time.monotonic(), None
             while True:
                 await asyncio.sleep(0.5)
-                elapsed, snapshots = time.monotonic() - began, [each.snapshot() for each in agents]
-                if not shown and (all(map(_is_complete, snapshots)) or elapsed > _PATIENCE_SECONDS):
-                    shown = True
-                    for snapshot in snapshots:
-                        console.print("", pod_table(snapshot))
-                    host = f"[{listen.host}]" if ":" in listen.host else listen.host or "localhost"
-                    console.print(
-                        f"\nServing http://{host}:{port}/metrics until Ctrl-C.", markup=False
-                    )
+                now, snapshots = time.monotonic(), [each.snapshot() for each in agents]
+                ready = all(map(_is_complete, snapshots)) or now - began > _PATIENCE_SECONDS
+                if shown_at is None and ready:
+                    shown_at = now
+                # A pipe gets one frame, so that a demo left running does not fill a log.
+                if shown_at is not None and (shown_at == now or terminal.is_live):
+                    show(*view.frame(snapshots, f"http://{host}:{port}", terminal, now - shown_at))
                 for each in scenarios:
-                    each.advance(elapsed)
+                    each.advance(now - began)
 
 
 def _is_complete(snapshot: Snapshot) -> bool:

@@ -1,0 +1,123 @@
+"""The flags that say which agents to read: a cluster's, as kubectl finds it, or one at a URL."""
+
+import functools
+import os
+import ssl
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from gputally.cli.params import Duration, Url
+from gputally.files import InputError
+from gputally.sources.kubernetes import credentials
+
+if TYPE_CHECKING:
+    from gputally.sources.agents import ClusterAgents, OneAgent
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_OPTIONS = (
+    click.option("-n", "--namespace", help="The pods' namespace, instead of the context's."),
+    click.option("-A", "--all-namespaces", is_flag=True, help="Pods of every namespace."),
+    click.option("--kubeconfig", type=_FILE, help="Instead of $KUBECONFIG or ~/.kube/config."),
+    click.option("--context", help="The kubeconfig's context, instead of its current one."),
+    click.option(
+        "--agent-namespace",
+        envvar="GPUTALLY_AGENT_NAMESPACE",
+        help="Where the agents run, if you may not list pods everywhere.",
+    ),
+    click.option(
+        "--agent",
+        type=Url(),
+        envvar="GPUTALLY_AGENT",
+        help="Read this one agent directly. The URL may hold USER:PASSWORD@.",
+    ),
+    click.option("--agent-ca", type=_FILE, help="The CA of that agent's certificate."),
+    click.option("--agent-cert", type=_FILE, help="A client certificate for that agent."),
+    click.option("--agent-key", type=_FILE, help="Its key, if that is in a file of its own."),
+    click.option(
+        "--request-timeout",
+        type=Duration("100ms", "10m"),
+        default="10s",
+        show_default=True,
+        help="How long to wait for each answer.",
+    ),
+)
+
+
+def agent_options(command: Command) -> Command:
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
+
+
+@dataclass(frozen=True)
+class Target:
+    """The values of those flags."""
+
+    namespace: str | None
+    all_namespaces: bool
+    kubeconfig: Path | None
+    context: str | None
+    agent_namespace: str | None
+    agent: str | None
+    agent_ca: Path | None
+    agent_cert: Path | None
+    agent_key: Path | None
+    request_timeout: float
+
+    def __post_init__(self) -> None:
+        if self.agent and (self.kubeconfig or self.context):
+            raise click.UsageError("--agent asks no cluster; drop --kubeconfig and --context")
+        if not self.agent and (self.agent_ca or self.agent_cert):
+            raise click.UsageError("--agent-ca and --agent-cert need --agent URL")
+        if self.agent_key and not self.agent_cert:
+            raise click.UsageError("--agent-key needs --agent-cert")
+
+    def reader(self) -> "ClusterAgents | OneAgent":
+        from gputally.sources.agents import ClusterAgents, OneAgent
+
+        if self.agent:
+            return OneAgent(self.agent, self._tls(), self.request_timeout)
+        from_file = functools.partial(credentials.from_kubeconfig, self.kubeconfig, self.context)
+        sign_in = credentials.in_cluster if self._is_in_cluster() else from_file
+        return ClusterAgents(sign_in, self.agent_namespace, self.request_timeout)
+
+    def chosen_namespace(self, *, default_to_all: bool = False) -> str | None:
+        """None is every namespace. Call it after `reader`, which checks the kubeconfig."""
+        if self.all_namespaces or self.namespace:
+            return None if self.all_namespaces else self.namespace
+        if self.agent or default_to_all:
+            return None
+        if self._is_in_cluster():
+            return (credentials.SERVICE_ACCOUNT / "namespace").read_text().strip()
+        from kubernetes.config.kube_config import KubeConfigLoader, KubeConfigMerger
+
+        loader = KubeConfigLoader(KubeConfigMerger(self._kubeconfigs()).config, self.context)
+        return str(loader.current_context["context"].get("namespace") or "default")
+
+    def _kubeconfigs(self) -> str:
+        return str(self.kubeconfig or os.environ.get("KUBECONFIG") or Path.home() / ".kube/config")
+
+    def _is_in_cluster(self) -> bool:
+        paths = self._kubeconfigs().split(os.pathsep)
+        return credentials.is_in_a_pod() and not any(Path(each).exists() for each in paths)
+
+    def _tls(self) -> ssl.SSLContext:
+        flag = "--agent-ca"
+        try:
+            tls = ssl.create_default_context(cafile=self.agent_ca)
+            tls.verify_flags &= ~ssl.VERIFY_X509_STRICT  # as lenient as Prometheus is
+            flag = "--agent-cert"
+            if self.agent_cert:
+                tls.load_cert_chain(self.agent_cert, self.agent_key)
+        except OSError as error:
+            need = ", with its key in it or in --agent-key" if flag == "--agent-cert" else ""
+            raise InputError(
+                f"{flag}: cannot use the file; give a PEM certificate{need}"
+            ) from error
+        return tls

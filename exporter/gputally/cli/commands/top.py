@@ -1,0 +1,71 @@
+import asyncio
+import logging
+from typing import Any
+
+import click
+
+from gputally.cli.agent_options import Target, agent_options
+from gputally.cli.params import Duration
+from gputally.cli.running import run_until_signal
+
+
+@click.command("top")
+@click.option(
+    "--by",
+    type=click.Choice(["pod", "workload", "tenant", "gpu"], case_sensitive=False),
+    default="pod",
+    show_default=True,
+    help="What a row is. Tenants and GPUs are those of all namespaces, unless -n is given.",
+)
+@click.option("-l", "--selector", help="Only pods with these labels, such as app=web,tier!=test.")
+@click.option("--node", "nodes", multiple=True, help="Only this node. May be repeated.")
+@click.option("--idle", is_flag=True, help="Only rows that hold a GPU and are not computing.")
+@click.option(
+    "--sort-by",
+    type=click.Choice(
+        ["node", "name", "memory", "compute", "held", "unused"], case_sensitive=False
+    ),
+    help="Figures sort with the largest first. unused is held minus compute.",
+)
+@click.option("-o", "--output", type=click.Choice(["wide", "json"], case_sensitive=False))
+@click.option("--no-headers", is_flag=True, help="Rows only, each with its node.")
+@click.option("-w", "--watch", is_flag=True, help="Keep refreshing, until Ctrl-C.")
+@click.option(
+    "--interval",
+    type=Duration("100ms", "1h"),
+    default="5s",
+    show_default=True,
+    help="Time between refreshes.",
+)
+@agent_options
+def command(
+    by: str,
+    selector: str | None,
+    nodes: tuple[str, ...],
+    idle: bool,
+    sort_by: str | None,
+    output: str | None,
+    no_headers: bool,
+    watch: bool,
+    interval: float,
+    **flags: Any,
+) -> None:
+    """Show who holds and who uses each GPU, now.
+
+    Reads the agents through the API server, so it needs no Prometheus.
+    Exits with 1 if some node could not be read, after showing the rest.
+    """
+    from gputally.cli.views.rows import Selection
+    from gputally.cli.views.survey import Survey
+
+    target = Target(**flags)
+    if selector and target.agent:
+        raise click.UsageError("-l asks the API server for pods' labels; drop it, or --agent")
+    reader = target.reader()
+    namespace = target.chosen_namespace(default_to_all=by in ("tenant", "gpu"))
+    selection = Selection(by, namespace, idle=idle, sort_by=sort_by)
+    survey = Survey(reader, selection, selector, nodes, output, headers=not no_headers)
+    if watch:
+        run_until_signal(survey.watch(interval), logging.WARNING)
+    elif not asyncio.run(survey.once()):
+        raise click.exceptions.Exit(1)

@@ -1,0 +1,1 @@
+"""What `top`, `explain` and `demo` show: snapshots become rows, and rows lines on a terminal."""

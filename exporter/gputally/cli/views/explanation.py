@@ -1,0 +1,191 @@
+"""The view of `gputally explain`: how one pod's figures on one card came about."""
+
+import textwrap
+from collections.abc import Iterator
+from datetime import UTC, datetime
+
+from rich.text import Text
+
+from gputally.cli.views.figures import cards, mib
+from gputally.cli.views.layout import Column, Screen, plain, table
+from gputally.cli.views.rows import rows_on
+from gputally.model.snapshot import CardUsage, ContainerUsage, ProcessUsage, Snapshot
+
+_MARGIN = 12
+
+_ALLOCATED = {
+    "exclusive": "The whole card.",
+    "time-slicing": "Replicas held, of those on the card. Nothing enforces this memory.",
+    "mps": "Replicas held, of those on the card. MPS applies its limits to each process.",
+    "mig": "The instance's compute slices, of the card's; divided if it is shared.",
+    "hami": "The larger of its share of the memory and its cores / 100.",
+    "kai": "The fraction that it asked for. Nothing enforces this memory.",
+    "unknown": "",
+}
+_COMPUTED = {
+    "process": "Measured: the share of the time in which its processes had the card.",
+    "instance": "Measured: its MIG instance's activity, times the instance's share of the card.",
+    "estimate": "Estimated: only the sum over {sharers} is measured, and is split by "
+    "allocated share, so an idle and a busy one read alike.",
+    "unknown": "Unknown, which is not idle: {reason}.",
+}
+
+
+class Explanation:
+    def __init__(self, screen: Screen) -> None:
+        self._screen = screen._replace(width=screen.width - _MARGIN, may_cut=False)
+
+    def of(self, snapshot: Snapshot, uid: str) -> Iterator[Text]:
+        own = [(card, c) for card in snapshot.cards for c in card.containers if c.uid == uid]
+        pod, who = own[0][1], own[0][1].identity
+        yield from self._entry("Pod", f"{pod.namespace}/{pod.pod}", style="bold")
+        yield from self._entry("UID", uid)
+        yield from self._entry("Tenant", who.tenant)
+        yield from self._entry("Workload", f"{who.workload_kind} {who.workload}")
+        if who.user:
+            yield from self._entry("User", who.user, "By the pod's own word.")
+        taken = datetime.fromtimestamp(snapshot.taken_at or 0, UTC)
+        yield from self._entry("Sample", f"{taken:%Y-%m-%d %H:%M:%S} UTC, on {snapshot.node}")
+        for card, container in own:
+            yield Text()
+            yield from self._device(card, container)
+            yield from self._neighbours(snapshot.node, card, container)
+            yield from self._charge(card, container)
+        if len(own) > 1:
+            charged = cards(sum(each.charged_ratio for _, each in own), 3)
+            yield Text()
+            yield from self._entry("In all", f"{charged} of a card is charged", style="bold")
+
+    def _entry(self, label: str, fact: str, *notes: str, style: str = "") -> Iterator[Text]:
+        """Words wrap, but an ID or a path stays whole."""
+        for text, text_style in ((fact, style), *((each, "dim") for each in notes)):
+            width = max(30, self._screen.width)
+            safe = plain(text).plain
+            for line in textwrap.wrap(safe, width, break_long_words=False, break_on_hyphens=False):
+                yield _labelled(label, Text(line, text_style))
+                label = ""
+
+    def _device(self, card: CardUsage, container: ContainerUsage) -> Iterator[Text]:
+        about = f"{card.model}, {mib(card.memory_total_bytes)}, {card.sharing}"
+        yield from self._entry(f"GPU {card.gpu}", about, card.gpu_uuid, style="bold cyan")
+        if container.mig_uuid:
+            yield from self._entry("Instance", container.mig_profile, container.mig_uuid)
+        yield from self._entry("Container", container.container or "not yet known")
+        yield from self._allocation(card, container)
+        yield from self._memory(card, container)
+        yield from self._compute(card, container)
+        label = "Processes"
+        for each in container.processes or ():
+            measured = container.compute_source == "process"
+            yield from self._entry(label, _process(each, measured), each.cgroup)
+            label = ""
+        if label:
+            yield from self._entry(label, "unknown" if container.processes is None else "none")
+
+    def _allocation(self, card: CardUsage, container: ContainerUsage) -> Iterator[Text]:
+        if container.unallocated:
+            why = "It runs on a device that its pod was not given, and pays for what it takes."
+            yield from self._entry("Holds", "nothing: a squatter", why, style="bold red")
+        elif container.allocated_ratio is None:
+            yield from self._entry("Holds", "unknown", "The cluster has not yet said.")
+        elif not container.evidence:
+            why = "A sidecar, an init container, or a process that outlives its pod."
+            yield from self._entry("Holds", "nothing of its own", why)
+        else:
+            share, memory = container.allocated_ratio, container.memory_allocated_bytes
+            held = f"{cards(share, 3)} of the card, and {mib(memory)}"
+            if container.compute_limit_ratio is not None:
+                held += f"; compute is limited to {container.compute_limit_ratio:.0%}"
+            yield from self._entry("Holds", held, _ALLOCATED[card.sharing])
+            yield from self._entry("Evidence", container.evidence)
+
+    def _memory(self, card: CardUsage, container: ContainerUsage) -> Iterator[Text]:
+        used, held = container.memory_used_bytes, container.memory_allocated_bytes
+        if used is None:
+            yield from self._entry("Memory", "unknown", f"Unknown: {_why_unknown(card)}.")
+            return
+        notes = ["Measured: the driver's figure for each process, found by PID and cgroup."]
+        if container.hami_memory_used_bytes is not None:
+            counted = mib(container.hami_memory_used_bytes)
+            notes.append(f"HAMi's own count, on which its limit acts, is {counted}.")
+        if held and used > held:
+            fact = f"{mib(used)}, which is {mib(used - held)} over what it holds"
+            yield from self._entry("Memory", fact, *notes, style="bold red")
+        else:
+            yield from self._entry("Memory", mib(used), *notes)
+
+    def _compute(self, card: CardUsage, container: ContainerUsage) -> Iterator[Text]:
+        how = _COMPUTED[container.compute_source].format(
+            sharers="the instance's users" if container.mig_uuid else "the MPS clients",
+            reason=_why_unknown(card),
+        )
+        if container.processes == ():
+            how = "It has no process on this device."
+        busy = cards(container.compute_ratio, 3, estimated=container.compute_source == "estimate")
+        known = container.compute_ratio is not None
+        yield from self._entry("Compute", f"{busy} of the card" if known else "unknown", how)
+
+    def _neighbours(self, node: str, card: CardUsage, own: ContainerUsage) -> Iterator[Text]:
+        rows = [row for row in rows_on(node, card) if row.uid != own.uid]
+        if not rows:
+            yield from self._entry("Neighbours", "none")
+            return
+        rows.sort(key=lambda row: -(row.memory_used_bytes or 0))
+        heading, *body = table(_NEIGHBOURS, rows, self._screen)
+        yield _labelled("Neighbours", heading)
+        yield from (_labelled("", each) for each in body)
+
+    def _charge(self, card: CardUsage, container: ContainerUsage) -> Iterator[Text]:
+        claim, charged = _claim(container), container.charged_ratio
+        parts = container.allocated_ratio, container.compute_ratio, container.memory_ratio
+        held, busy, memory = (cards(each, 3) for each in parts)
+        how = f"{mib(container.memory_used_bytes)} / {mib(card.memory_total_bytes)}"
+        if container.mig_uuid:
+            how = "the instance's whole size, divided among its holders and users"
+        yield from self._entry(
+            "Claim",
+            f"max(held {held}, compute {busy}, memory {memory}) = {claim:.3f}",
+            f"The memory share is {how}.",
+        )
+        pods = sum(map(_claim, card.containers))
+        scale = sum(each.charged_ratio for each in card.containers) / pods if pods else 1
+        host = card.other_charged_ratio / scale if scale else 0
+        claims = f"{claim:.3f} + other containers {abs(pods - claim):.3f} + host {host:.3f}"
+        yield from self._entry("All claims", f"{claims} = {pods + host:.3f}")
+        if pods + host > 1.0005:
+            result = f"{claim:.3f} / {pods + host:.3f} = {charged:.3f} of the card"
+            why = "The claims pass one card, so all are scaled down to fit."
+        else:
+            result, why = f"{charged:.3f} of the card", "The claims fit, so none is scaled."
+        yield from self._entry("Charged", result, why, style="bold")
+
+
+_NEIGHBOURS = (
+    Column("POD", lambda row: f"({row.owner})" if row.owner else f"{row.namespace}/{row.pod}"),
+    Column("MEMORY", lambda row: mib(row.memory_used_bytes), is_number=True),
+    Column("BUSY", lambda row: cards(row.compute_ratio, estimated=row.estimated), is_number=True),
+    Column("HELD", lambda row: cards(row.allocated_ratio), is_number=True),
+    Column("", lambda row: Text(",".join(row.notes), "yellow")),
+)
+
+
+def _labelled(label: str, text: Text) -> Text:
+    return Text.assemble((label.ljust(_MARGIN), "bold"), text)
+
+
+def _process(process: ProcessUsage, measured: bool) -> str:
+    busy = f", {process.compute_ratio or 0:.0%} busy" if measured else ""
+    return f"PID {process.pid} {process.name}: {mib(process.memory_used_bytes)}{busy}, in cgroup"
+
+
+def _claim(container: ContainerUsage) -> float:
+    parts = container.allocated_ratio, container.compute_ratio, container.memory_ratio
+    return max(each or 0.0 for each in parts)
+
+
+def _why_unknown(card: CardUsage) -> str:
+    if not card.up:
+        return "the card is lost" if card.up is False else "the driver is away"
+    if card.instances and any(each.compute_ratio is None for each in card.instances):
+        return "MIG activity needs GPM (Hopper or later), or the agent's --dcgm-url"
+    return "the driver gives no figure for its processes"

@@ -1,0 +1,130 @@
+"""Fitting a table to a terminal. rich's own would fold names, and takes seconds on a fleet."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from rich.cells import cell_len, set_cell_size
+from rich.text import Text
+
+from gputally.model.text import as_text
+
+_GAP = "  "
+_BAR_CELLS = range(4, 13)
+_READABLE_NAME = 32  # no name is cut shorter than this for the sake of the bars
+_SHORTEST_NAME = 14
+
+
+class Screen(NamedTuple):
+    width: int
+    may_cut: bool = False  # in a pipe a name stays whole, so that grep finds it
+    unicode: bool = True
+
+    @property
+    def marks(self) -> str:
+        """For a bar's used, unused and excess parts, and for a cut."""
+        return "■·+…" if self.unicode else "#.+~"
+
+
+class Gauge(NamedTuple):
+    """What is used against what is held."""
+
+    used: float | None
+    held: float | None
+    excess_style: str
+
+
+class Column(NamedTuple):
+    heading: str
+    cell: Callable[[Any], str | Text]
+    is_number: bool = False
+    is_name: bool = False  # and so may be cut
+    gauge: Callable[[Any], Gauge] | None = None  # drawn after the cell
+    note: Callable[[Any], Text] | None = None  # in the room that a shorter name leaves
+
+
+class _Cell(NamedTuple):
+    text: Text
+    note: Text
+
+    @property
+    def note_width(self) -> int:
+        return self.note.cell_len + len(_GAP) if self.note else 0
+
+    @property
+    def width(self) -> int:
+        return self.text.cell_len + self.note_width
+
+
+def plain(untrusted: str, style: str = "") -> Text:
+    return Text(as_text(untrusted, 2000), style)
+
+
+def table(columns: Sequence[Column], rows: Sequence[Any], screen: Screen) -> list[Text]:
+    """The headings, then a line for each row."""
+    headings = [_Cell(Text(each.heading), Text("NOTE" if each.note else "")) for each in columns]
+    cells = [[_cell(each, row) for each in columns] for row in rows]
+    widths = [max(each.width for each in column) for column in zip(headings, *cells, strict=True)]
+    bar_cells = _fit(columns, widths, screen)
+
+    def line(row_cells: list[_Cell], row: Any) -> Text:
+        result = Text()
+        for column, cell, width in zip(columns, row_cells, widths, strict=True):
+            text = _cut(cell.text, width - cell.note_width, screen.marks[3])
+            padding = " " * (width - text.cell_len - cell.note.cell_len)
+            for part in (padding, text) if column.is_number else (text, padding, cell.note):
+                result.append(part)
+            if column.gauge and bar_cells:
+                gauge = Gauge(None, None, "") if row is None else column.gauge(row)
+                result.append(" ").append_text(bar(gauge, bar_cells, screen.marks))
+            result.append(_GAP)
+        result.rstrip()
+        return result
+
+    heading = line(headings, None)
+    heading.stylize("bold")
+    return [heading, *map(line, cells, rows)]
+
+
+def bar(gauge: Gauge, cells: int, marks: str) -> Text:
+    """As long as the larger of the two. Whatever is used at all shows, and so does any excess."""
+    used, held = gauge.used, gauge.held
+    if used is None or held is None or max(used, held) <= 0 or min(used, held) < 0:
+        return Text(" " * cells)
+    if used > held:
+        inside = min(cells - 1, max(round(cells * held / used), held > 0))
+        rest = marks[2] * (cells - inside), gauge.excess_style
+    else:
+        inside = max(round(cells * used / held), used >= held / 100)
+        rest = marks[1] * (cells - inside), "dim"
+    return Text.assemble((marks[0] * inside, "green"), rest)
+
+
+def _cell(column: Column, row: Any) -> _Cell:
+    text = column.cell(row)
+    note = column.note(row) if column.note else Text()
+    return _Cell(plain(text) if isinstance(text, str) else text, note)
+
+
+def _fit(columns: Sequence[Column], widths: list[int], screen: Screen) -> int:
+    """Narrow the names in `widths` if need be, and return the length of a bar, or 0."""
+    gauges = sum(each.gauge is not None for each in columns)
+    names = [index for index, each in enumerate(columns) if each.is_name and screen.may_cut]
+    spare = screen.width - sum(widths) - len(_GAP) * (len(columns) - 1)
+    can_free = sum(max(0, widths[index] - _READABLE_NAME) for index in names)
+    cells = 0
+    if gauges and spare + can_free >= gauges * (_BAR_CELLS[0] + 1):
+        cells = min(_BAR_CELLS[-1], max(_BAR_CELLS[0], spare // gauges - 1))
+        spare -= gauges * (cells + 1)
+    for _ in range(-spare if names else 0):
+        widest = max(names, key=lambda index: widths[index])
+        widths[widest] -= widths[widest] > _SHORTEST_NAME
+    return cells
+
+
+def _cut(text: Text, width: int, mark: str) -> Text:
+    """In the middle, since the end tells a workload's pods apart."""
+    if text.cell_len <= width:
+        return text
+    end = text.plain[-6:] if width > 12 else ""
+    start = set_cell_size(text.plain, max(1, width - cell_len(end) - 1))
+    return Text(start + mark + end, text.style)

@@ -1,0 +1,67 @@
+"""Writing lines to a terminal or a pipe, once or over and over."""
+
+import contextlib
+import io
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+
+import msgspec
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from gputally.cli.views.layout import Screen
+
+_PIPE_COLUMNS = 80
+
+
+class Terminal:
+    def __init__(self, *, stderr: bool = False) -> None:
+        stream = sys.stderr if stderr else sys.stdout
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")  # a name need not fit the locale's encoding
+        self._console = Console(stderr=stderr, highlight=False)
+        self.is_live = self._console.is_terminal and not self._console.is_dumb_terminal
+
+    @property
+    def screen(self) -> Screen:
+        sized = self._console.is_terminal or "COLUMNS" in os.environ
+        return Screen(
+            self._console.width if sized else _PIPE_COLUMNS,
+            may_cut=self._console.is_terminal,
+            unicode=self._console.encoding.startswith("utf"),
+        )
+
+    @property
+    def height(self) -> int:
+        return self._console.height
+
+    def print(self, lines: Sequence[Text]) -> None:
+        if lines:
+            self._console.print(Text("\n").join(lines), soft_wrap=True)
+
+    def print_json(self, value: object, *, on_one_line: bool = False) -> None:
+        """In ASCII, so that no name can act on the terminal."""
+        self._console.out(json.dumps(msgspec.to_builtins(value), indent=None if on_one_line else 2))
+
+    @contextlib.contextmanager
+    def frames(self) -> Iterator[Callable[[Sequence[Text], Sequence[Text]], None]]:
+        """Yields show(body, footer). On a terminal each frame replaces the last."""
+        if not self.is_live:
+            yield lambda body, footer: self.print([*body, *footer, Text()])
+            return
+        with Live(console=self._console, auto_refresh=False, vertical_overflow="crop") as live:
+
+            def show(body: Sequence[Text], footer: Sequence[Text]) -> None:
+                width = self._console.width
+                footer = [part for each in footer for part in each.wrap(self._console, width)]
+                room = max(3, self.height - len(footer) - 1)
+                if len(body) > room:
+                    more = f"({len(body) - room + 1} more lines do not fit this window)"
+                    body = [*body[: room - 1], Text(more, "dim")]
+                frame = Text("\n", no_wrap=True, overflow="crop").join([*body, *footer])
+                live.update(frame, refresh=True)
+
+            yield show

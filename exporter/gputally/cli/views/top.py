@@ -1,0 +1,167 @@
+"""The view of `gputally top`."""
+
+import itertools
+import textwrap
+from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
+
+from rich.text import Text
+
+from gputally.cli.views.figures import cards, gib
+from gputally.cli.views.layout import Column, Gauge, Screen, plain, table
+from gputally.cli.views.rows import CARD_FULL_ABOVE, Row, Selection
+from gputally.model.snapshot import Snapshot
+
+_NOTE_STYLES = {"squatter": "bold red", "over": "bold red", "lost": "bold red"}
+
+
+def lines(
+    rows: Sequence[Row],
+    selection: Selection,
+    screen: Screen,
+    *,
+    wide: bool = False,
+    headers: bool = True,
+) -> list[Text]:
+    """A node's name heads its rows, unless each row must stand alone."""
+    sections = selection.by in ("pod", "gpu") and selection.order == "node" and headers and not wide
+    columns = _wide(selection) if wide else _narrow(selection, with_node=not sections)
+    heading, *body = table(columns, rows, screen._replace(may_cut=screen.may_cut and not wide))
+    if not sections:
+        return [heading, *body] if headers else body
+    result, remaining = [heading], iter(body)
+    for _, group in itertools.groupby(rows, attrgetter("node")):
+        on_node = list(group)
+        result += _node_heading(on_node, selection), *itertools.islice(remaining, len(on_node))
+    return result
+
+
+def legend(rows: Sequence[Row], selection: Selection, screen: Screen) -> list[Text]:
+    against = "total" if selection.by == "gpu" else "held"
+    parts = [f"Memory is GiB used/{against}. Compute is cards busy/held."]
+    if any(row.estimated for row in rows):
+        parts.append("~ is an estimate.")
+    if any(None in (row.compute_ratio, row.memory_used_bytes, row.allocated_ratio) for row in rows):
+        parts.append("? is unknown.")
+    return [Text(each, "dim") for each in textwrap.wrap(" ".join(parts), max(20, screen.width))]
+
+
+def troubles(snapshot: Snapshot) -> Iterator[str]:
+    """Why a node's figures may be incomplete."""
+    if snapshot.driver_released:
+        yield "the agent has let go of the driver, so use is unknown for now"
+    down = [each for each in snapshot.sources if not each.up]
+    yield from (f"{each.source} is down: {each.problem}" for each in down)
+    for card in snapshot.cards:
+        if card.up is False:
+            yield f"GPU {card.gpu} is lost: {card.problem}"
+    if not (snapshot.cards or down or snapshot.driver_released):
+        yield "no recent sample of any card; read the agent's log"
+
+
+def _node_heading(rows: list[Row], selection: Selection) -> Text:
+    heading = plain(rows[0].node, "bold cyan")
+    if selection.by == "gpu":
+        return heading
+    about = dict.fromkeys([*map(_model, rows), *(row.sharing for row in rows)])
+    heading = Text.assemble(heading, "  ", plain(", ".join(about), "dim"))
+    culprits = (row for row in rows if row.owner or {"over", "squatter"} & set(row.notes))
+    for gpu, fullness in {row.gpu: row.gpu_fullness for row in culprits}.items():
+        if fullness > CARD_FULL_ABOVE:
+            heading.append(f"  GPU {gpu} is {fullness:.0%} full", "bold red")
+    return heading
+
+
+def _model(row: Row) -> str:
+    return row.model.removeprefix("NVIDIA ")
+
+
+def _pod(row: Row, with_namespace: bool) -> Text:
+    if row.owner:
+        return plain(f"({row.owner}) {', '.join(dict.fromkeys(row.processes))}".strip(), "italic")
+    return plain(f"{row.namespace}/{row.pod}" if with_namespace else row.pod)
+
+
+def _notes(row: Row) -> Text:
+    return Text(",").join(Text(each, _NOTE_STYLES.get(each, "yellow")) for each in row.notes)
+
+
+def _against(used: str, held: str, is_held: bool) -> str:
+    return f"{used}/{held if is_held else '-':<4}"
+
+
+def _memory_bound(row: Row, by: str) -> int | None:
+    return row.gpu_memory_total_bytes if by == "gpu" else row.memory_allocated_bytes
+
+
+def _narrow(selection: Selection, with_node: bool) -> list[Column]:
+    by, everywhere = selection.by, selection.namespace is None
+    where = [Column("NODE", attrgetter("node"), is_name=True)] if with_node else []
+    where.append(_field("gpu"))
+    workload = "{0.namespace}/{0.workload}" if everywhere else "{0.workload}"
+    names = {
+        "pod": [*where, _name("POD", lambda row: _pod(row, everywhere))],
+        "gpu": [*where, _field("sharing"), _name("MODEL", _model)],
+        "tenant": [_name("TENANT", attrgetter("tenant")), _field("pods")],
+        "workload": [_name("WORKLOAD", workload.format), _field("pods")],
+    }
+    memory = Column(
+        "MEMORY  ",
+        lambda row: _against(
+            gib(row.memory_used_bytes), gib(_memory_bound(row, by)), _memory_bound(row, by) != 0
+        ),
+        is_number=True,
+        gauge=lambda row: Gauge(row.memory_used_bytes, _memory_bound(row, by), "bold red"),
+    )
+    compute = Column(
+        "COMPUTE ",
+        lambda row: _against(_busy(row), cards(row.allocated_ratio), row.allocated_ratio != 0),
+        is_number=True,
+        # Taking time that no one else wants does no harm, so this excess is not red.
+        gauge=lambda row: Gauge(row.compute_ratio, row.allocated_ratio, "cyan"),
+    )
+    return [*names[by], memory, compute]
+
+
+def _name(heading: str, cell: Callable[[Row], str | Text]) -> Column:
+    return Column(heading, cell, is_name=True, note=_notes)
+
+
+def _busy(row: Row) -> str:
+    return cards(row.compute_ratio, estimated=row.estimated)
+
+
+def _field(name: str, heading: str = "") -> Column:
+    def cell(row: Row) -> str:
+        value = getattr(row, name)
+        return (",".join(dict.fromkeys(value)) if isinstance(value, tuple) else str(value)) or "-"
+
+    return Column(heading or name.upper(), cell, is_number=name in ("gpu", "pods"))
+
+
+def _wide(selection: Selection) -> list[Column]:
+    """One figure to a column, and no column blank, for awk. Free text comes last."""
+    by = selection.by
+    pod = Column("POD", lambda row: row.pod or f"({row.owner})")
+    card = [_field("node"), _field("gpu"), _field("sharing")]
+    workload = [_field("workload_kind", "KIND"), _field("workload")]
+    first, last = {
+        "pod": (
+            [_field("namespace"), pod, *card, _field("mig_profile", "MIG")],
+            [_field("containers"), *workload, *map(_field, ("tenant", "user", "processes"))],
+        ),
+        "gpu": ([*card, _field("pods")], [_field("gpu_uuid", "UUID"), _field("model")]),
+        "tenant": ([_field("tenant"), _field("pods")], []),
+        "workload": ([_field("namespace"), *workload, _field("pods")], [_field("tenant")]),
+    }[by]
+    bound = "TOTAL-GIB" if by == "gpu" else "HELD-GIB"
+    return [
+        *first,
+        Column("USED-GIB", lambda row: gib(row.memory_used_bytes), is_number=True),
+        Column(bound, lambda row: gib(_memory_bound(row, by)), is_number=True),
+        Column("BUSY", _busy, is_number=True),
+        Column("HELD", lambda row: cards(row.allocated_ratio), is_number=True),
+        Column("CHARGED", lambda row: cards(row.charged_ratio), is_number=True),
+        Column("NOTE", lambda row: _notes(row) or "-"),
+        *last,
+    ]
