@@ -242,7 +242,7 @@ def test_a_finished_job_stops_reporting(make_node, start_agent):
     agent = start_agent(node)
     agent.expect("pod", "container_allocated_ratio", {"a": 0.25})
     node.finish_pod(job)
-    metrics = agent.expect("pod", "container_info", {})
+    metrics = agent.expect("pod", "container_allocated_ratio", {})
     assert list(node.hami_root.glob("*/*.cache"))
     assert metrics.series("container_hami_memory_used_bytes") == []
     assert metrics.series("tenant_allocated_gpus") == []

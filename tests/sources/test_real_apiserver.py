@@ -93,7 +93,7 @@ def test_pods_come_and_go_and_only_this_nodes_are_seen(cluster, start_agent):
     cluster.update_status(second)
     agent.expect("pod", "container_allocated_ratio", {"listed": 0.25})
     cluster.delete(first)
-    agent.expect("pod", "container_info", {})
+    agent.expect("pod", "container_allocated_ratio", {})
 
 
 def test_limits_are_read_as_the_api_server_rewrites_them(cluster, start_agent):
@@ -140,7 +140,7 @@ def test_an_expired_version_leads_to_a_new_listing_and_no_alarm(
     agent = start_agent(cluster.node, kubeconfig=cluster.api.kubeconfig)
     eventually(lambda: listings.count("/api/v1/pods") == 2)
     cluster.delete(cluster.node.pods[0])
-    agent.expect("pod", "container_info", {})
+    agent.expect("pod", "container_allocated_ratio", {})
     assert caplog.text == ""
 
 

@@ -57,7 +57,7 @@ def test_known_pods_keep_their_names_while_the_api_server_is_away(node, start_ag
     assert metrics.by("pod", "container_memory_used_bytes") == {"a": GIB}
     node.delete_pod(node.pods[0])
     node.api.start()
-    agent.expect("pod", "container_info", {})
+    agent.expect("pod", "container_allocated_ratio", {})
 
 
 def test_one_odd_pod_hides_no_other(node, start_agent):

@@ -27,12 +27,12 @@ class Metrics:
     def __init__(self, text):
         self.text = text
         families = text_string_to_metric_families(text)
-        self._samples = [sample for family in families for sample in family.samples]
+        self.samples = [sample for family in families for sample in family.samples]
 
     def series(self, name, /, **labels):
         return [
             each
-            for each in self._samples
+            for each in self.samples
             if each.name == f"gputally_{name}" and labels.items() <= each.labels.items()
         ]
 

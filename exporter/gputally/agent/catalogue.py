@@ -6,7 +6,15 @@ from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
 from gputally import __version__
-from gputally.model.snapshot import CardUsage, ContainerUsage, InstanceUsage, Snapshot
+from gputally.model.counters import CARD_STATES, USAGE_COUNTERS
+from gputally.model.snapshot import (
+    CardUsage,
+    ContainerUsage,
+    InstanceUsage,
+    Snapshot,
+    container_labels,
+    info_labels,
+)
 
 PREFIX = "gputally_"
 
@@ -25,7 +33,7 @@ class Metric(NamedTuple):
 class Group(NamedTuple):
     title: str
     labels: tuple[str, ...]
-    subjects: Callable[[Snapshot], Iterable[tuple[tuple[str, ...], Any]]]  # with the label values
+    subjects: Callable[[Snapshot], Iterable[tuple[Labels, Any]]]  # each with its labels but `node`
     metrics: tuple[Metric, ...]
 
 
@@ -39,32 +47,31 @@ _CARD = ("node", "gpu", "gpu_uuid")
 _MIG = (*_CARD, "mig_uuid", "mig_profile")
 
 
-def _card_labels(snapshot: Snapshot, card: CardUsage) -> tuple[str, ...]:
-    return snapshot.node, str(card.gpu), card.gpu_uuid
+_CONTAINER = (*_MIG, "namespace", "pod", "uid", "container", "tenant", "sharing")
+_TENANT = ("tenant", "namespace", "model", "sharing", "mig_profile")
 
 
-def _containers(snapshot: Snapshot) -> Iterator[tuple[tuple[str, ...], ContainerUsage]]:
+def _card_labels(card: CardUsage) -> Labels:
+    return {"gpu": str(card.gpu), "gpu_uuid": card.gpu_uuid}
+
+
+def _containers(snapshot: Snapshot) -> Iterator[tuple[Labels, ContainerUsage]]:
     for card in snapshot.cards:
         for each in card.containers:
-            device = *_card_labels(snapshot, card), each.mig_uuid, each.mig_profile
-            names = each.namespace, each.pod, each.uid, each.container, each.identity.tenant
-            yield (*device, *names, card.sharing), each
+            yield container_labels(card, each), each
 
 
-def _container_info(container: ContainerUsage) -> Samples:
-    who = container.identity
-    labels = {
-        "compute_source": str(container.compute_source),
-        "workload_kind": who.workload_kind,
-        "workload": who.workload,
-        "user": who.user,
-    }
-    yield labels | who.labels, 1
+def _described(snapshot: Snapshot) -> Iterable[tuple[Labels, Labels]]:
+    """A container that has ended is described for as long as its counters are served."""
+    ended = sorted(snapshot.counters.containers, key=attrgetter("since"))
+    pairs = [(each.labels, each.info) for each in ended]
+    pairs += ((labels, info_labels(each)) for labels, each in _containers(snapshot))
+    return {tuple(labels.values()): (labels, info) for labels, info in pairs}.values()
 
 
 CONTAINERS = Group(
     "Containers",
-    (*_MIG, "namespace", "pod", "uid", "container", "tenant", "sharing"),
+    _CONTAINER,
     _containers,
     (
         _gauge(
@@ -107,10 +114,18 @@ CONTAINERS = Group(
             "HAMi's own count of the container's memory, on which its limit acts.",
             "hami_memory_used_bytes",
         ),
+    ),
+)
+
+IDENTITIES = Group(
+    "Who is behind a container",
+    _CONTAINER,
+    _described,
+    (
         Metric(
             "container_info",
             "Always 1. Says how compute was obtained and who is behind the pod.",
-            _container_info,
+            lambda info: ((info, 1),),
             ("compute_source", "workload_kind", "workload", "user"),
         ),
     ),
@@ -118,20 +133,9 @@ CONTAINERS = Group(
 
 TENANTS = Group(
     "Tenants",
-    ("node", "tenant", "namespace", "model", "sharing", "mig_profile"),
+    ("node", *_TENANT),
     lambda snapshot: (
-        (
-            (
-                snapshot.node,
-                each.tenant,
-                each.namespace,
-                each.model,
-                each.sharing,
-                each.mig_profile,
-            ),
-            each,
-        )
-        for each in snapshot.tenants
+        ({name: getattr(each, name) for name in _TENANT}, each) for each in snapshot.tenants
     ),
     (
         _gauge(
@@ -165,7 +169,7 @@ CARDS = Group(
     "Cards",
     _CARD,
     lambda snapshot: (
-        (_card_labels(snapshot, card), _Card(card, snapshot.driver_version))
+        (_card_labels(card), _Card(card, snapshot.driver_version))
         for card in snapshot.cards
         if card.up is not None
     ),
@@ -213,10 +217,13 @@ CARDS = Group(
 )
 
 
-def _instances(snapshot: Snapshot) -> Iterator[tuple[tuple[str, ...], InstanceUsage]]:
+def _instances(snapshot: Snapshot) -> Iterator[tuple[Labels, InstanceUsage]]:
     for card in snapshot.cards:
         for each in card.instances if card.up else ():
-            yield (*_card_labels(snapshot, card), each.mig_uuid, each.mig_profile), each
+            yield (
+                _card_labels(card) | {"mig_uuid": each.mig_uuid, "mig_profile": each.mig_profile},
+                each,
+            )
 
 
 INSTANCES = Group(
@@ -249,7 +256,7 @@ INSTANCES = Group(
 AGENT = Group(
     "The agent",
     ("node",),
-    lambda snapshot: (((snapshot.node,), snapshot),),
+    lambda snapshot: (({}, snapshot),),
     (
         Metric(
             "source_up",
@@ -267,6 +274,16 @@ AGENT = Group(
             "When the figures were sampled. A scrape reads the latest sample and takes none.",
             "taken_at",
         ),
+        _gauge(
+            "ledger_saving",
+            "1 while the ledger's checkpoint can be written, else 0.",
+            lambda snapshot: not snapshot.counters.problem,
+        ),
+        _gauge(
+            "ledger_timestamp_seconds",
+            "The moment up to which the served counters have counted.",
+            "counters.as_of",
+        ),
         Metric(
             "build_info",
             "Always 1. Gives the agent's version.",
@@ -276,4 +293,53 @@ AGENT = Group(
     ),
 )
 
-GROUPS = (CONTAINERS, TENANTS, CARDS, INSTANCES, AGENT)
+_USAGE_HELP = {
+    "allocated_seconds": "GPU-seconds that {} held, scaled so that no card is held twice.",
+    "compute_seconds": "GPU-seconds that {} kept busy, where that was known.",
+    "charged_seconds": "GPU-seconds that {} owes: the largest of share, compute and memory.",
+    "memory_byte_seconds": "GPU memory that {} used, times the seconds that it did.",
+    "energy_joules": "The part of the card's energy that {} caused. Absent without a meter.",
+    "unused_seconds": "GPU-seconds that {} held above its measured compute.",
+    "unmeasured_seconds": "GPU-seconds that {} held while its compute was unknown.",
+}
+
+
+def _counter(name: str, help_text: str, key: str) -> Metric:
+    return Metric(name, help_text, lambda totals: (({}, totals.get(key)),), type="counter")
+
+
+def _ledger_group(kind: str, labels: tuple[str, ...], metrics: Iterable[Metric]) -> Group:
+    def subjects(snapshot: Snapshot) -> Iterator[tuple[Labels, dict[str, float]]]:
+        for each in getattr(snapshot.counters, f"{kind}s"):
+            yield each.labels | {"since": str(each.since)}, each.totals
+
+    return Group(f"Ledger: {kind}s", (*labels, "since"), subjects, tuple(metrics))
+
+
+def _usage_counters(kind: str) -> Iterator[Metric]:
+    for key in USAGE_COUNTERS:
+        yield _counter(f"{kind}_{key}_total", _USAGE_HELP[key].format(f"the {kind}"), key)
+
+
+_CARD_COUNTERS = (
+    Metric(
+        "gpu_seconds_total",
+        "The card's time by state: charged, other, idle or unknown. They sum to the time elapsed.",
+        lambda totals: (({"state": state}, totals[state]) for state in CARD_STATES),
+        ("state",),
+        "counter",
+    ),
+    _counter("gpu_energy_joules_total", "Energy that the card used.", "energy_joules"),
+)
+
+GROUPS = (
+    CONTAINERS,
+    IDENTITIES,
+    TENANTS,
+    CARDS,
+    INSTANCES,
+    _ledger_group("container", _CONTAINER, _usage_counters("container")),
+    _ledger_group("tenant", ("node", *_TENANT), _usage_counters("tenant")),
+    _ledger_group("card", (*_CARD, "model"), _CARD_COUNTERS),
+    AGENT,
+)

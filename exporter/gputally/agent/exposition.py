@@ -19,9 +19,9 @@ class _Snapshots(Collector):
     def collect(self) -> Iterator[Metric]:
         for group in GROUPS:
             subjects = [
-                (_NO_POD | dict(zip(group.labels, values, strict=True)), subject)
+                (_NO_POD | {"node": snapshot.node} | labels, subject)
                 for snapshot in self._snapshots
-                for values, subject in group.subjects(snapshot)
+                for labels, subject in group.subjects(snapshot)
             ]
             for declared in group.metrics:
                 name = PREFIX + declared.name

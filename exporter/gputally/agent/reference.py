@@ -14,6 +14,7 @@ An unknown figure has no series; it is never 0. [Attribution](attribution.md) gi
 empty outside MIG. `sharing` is `exclusive`, `time-slicing`, `mps`, `mig`, `hami`, `kai` or, until
 the cluster has answered, `unknown`. `gputally_container_info` also carries each
 [allow-listed pod label](configuration.md#the-config-file) as `label_<name>`.
+`since` is the Unix time, in milliseconds, at which a [ledger](ledger.md) counter was 0.
 
 Scrape with `honor_labels: true`. A series about no pod has empty `namespace`, `pod` and
 `container` labels, which keeps the scraper from filling in the agent's own.

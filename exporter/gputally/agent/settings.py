@@ -43,3 +43,8 @@ class Settings:
     state_dir: Path = Path("/var/lib/gputally")
     dcgm_url: str = ""
     config: Config = field(default_factory=Config)
+
+    @property
+    def slow_interval(self) -> float:
+        """For what need not follow every sample: HAMi's files, DCGM and the checkpoint."""
+        return min(5.0, 5 * self.interval)

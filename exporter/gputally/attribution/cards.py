@@ -44,7 +44,7 @@ class Attributor:
         held = self._by_card.get(card.uuid, ())
         claimants = gather(card, held, self._cluster.pods, self._holdings, observed)
         compute.divide(card, claimants)
-        other_charged = charge.charge(card, claimants)
+        other_charged, other_claimed = charge.charge(card, claimants)
         sharing = self._holdings.sharing.get(card.uuid, "unknown")
         migs = tuple(
             instances.usage(card, each, claimants, sharing != "unknown") for each in card.instances
@@ -74,6 +74,7 @@ class Attributor:
             containers=containers,
             others=others,
             other_charged_ratio=other_charged,
+            other_claimed_ratio=other_claimed,
         )
 
     def _container(
@@ -163,5 +164,5 @@ def _remainders(
         if owner == "unexplained":
             memory = None if used is None else used - explained
         processes = tuple(one for each in own for one in _processes(each, observed))
-        others.append(OtherUsage(owner, memory, processes))
+        others.append(OtherUsage(owner, memory, processes, total(each.compute for each in own)))
     return used, tuple(others)

@@ -7,22 +7,22 @@ from gputally.attribution.owners import Place
 from gputally.model.hardware import Card
 
 
-def charge(card: Card, claimants: Sequence[Claimant]) -> float:
-    """Set each container's charged share, and return that of all other owners together."""
+def charge(card: Card, claimants: Sequence[Claimant]) -> tuple[float, float]:
+    """Set each container's charged share. Returns the host's, after and before it is scaled."""
     _set_memory_ratios(card, claimants)
     containers = [each for each in claimants if isinstance(each.owner, Place)]
-    others = [each for each in claimants if not isinstance(each.owner, Place)]
+    others = [each for each in claimants if each.owner in ("host", "mps-server")]
     for each in containers:
         each.charged = max(each.share, each.compute or 0, each.memory_ratio or 0)
     # The MPS server's few MiB are the cost of sharing; counting them would discount every client.
-    hosts = [each for each in others if each.owner != "mps-server"]
+    hosts = [each for each in others if each.owner == "host"]
     other = max(
         sum(each.compute or 0 for each in others), sum(each.memory_ratio or 0 for each in hosts)
     )
     scale = 1 / max(1.0, other + sum(each.charged for each in containers))
     for each in containers:
         each.charged *= scale
-    return other * scale
+    return other * scale, other
 
 
 def _set_memory_ratios(card: Card, claimants: Sequence[Claimant]) -> None:

@@ -4,6 +4,7 @@ from typing import Literal
 
 from gputally.model import Record
 from gputally.model.allocation import Sharing
+from gputally.model.counters import Counters
 
 ComputeSource = Literal["process", "instance", "estimate", "unknown"]
 OtherOwner = Literal["host", "mps-server", "unexplained"]
@@ -57,6 +58,7 @@ class OtherUsage(Record, frozen=True):
     owner: OtherOwner
     memory_used_bytes: int | None
     processes: tuple[ProcessUsage, ...]
+    compute_ratio: float | None = None
 
 
 class InstanceUsage(Record, frozen=True):
@@ -88,6 +90,7 @@ class CardUsage(Record, frozen=True):
     containers: tuple[ContainerUsage, ...]
     others: tuple[OtherUsage, ...]
     other_charged_ratio: float
+    other_claimed_ratio: float = 0  # the same, before the card's claims are scaled to fit
 
 
 class TenantUsage(Record, frozen=True):
@@ -115,6 +118,7 @@ class Snapshot(Record, frozen=True):
     sources: tuple[SourceStatus, ...] = ()
     cards: tuple[CardUsage, ...] = ()
     tenants: tuple[TenantUsage, ...] = ()
+    counters: Counters = Counters()
 
 
 class SnapshotReply(Record, frozen=True):
@@ -122,3 +126,30 @@ class SnapshotReply(Record, frozen=True):
 
     nodes: tuple[Snapshot, ...]
     version: int = 1
+
+
+def container_labels(card: CardUsage, container: ContainerUsage) -> dict[str, str]:
+    """What tells a container's series apart on its node."""
+    return {
+        "gpu": str(card.gpu),
+        "gpu_uuid": card.gpu_uuid,
+        "mig_uuid": container.mig_uuid,
+        "mig_profile": container.mig_profile,
+        "namespace": container.namespace,
+        "pod": container.pod,
+        "uid": container.uid,
+        "container": container.container,
+        "tenant": container.identity.tenant,
+        "sharing": card.sharing,
+    }
+
+
+def info_labels(container: ContainerUsage) -> dict[str, str]:
+    who = container.identity
+    return {
+        "compute_source": container.compute_source,
+        "workload_kind": who.workload_kind,
+        "workload": who.workload,
+        "user": who.user,
+        **who.labels,
+    }

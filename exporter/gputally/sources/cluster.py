@@ -41,6 +41,10 @@ class ClusterSource:
             changed=self._kubelet_changed,
         )
 
+    @property
+    def tried(self) -> bool:
+        return self.api.tried and self.kubelet.health.tried
+
     async def run(self) -> None:
         await asyncio.gather(self.api.run(), self.kubelet.run())
 

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from gputally.model.cluster import Container, Owner, Pod
+from gputally.model.cluster import Container, Metadata, Owner, Pod
 from gputally.sources.kubernetes import objects
 from gputally.sources.kubernetes.quantity import parse_quantity
 
@@ -28,6 +28,7 @@ class Interest(NamedTuple):
 class PodStore:
     def __init__(self, interest: Interest, changed: Callable[[], None]) -> None:
         self.pods: dict[str, Pod] = {}
+        self.earlier_pins: Mapping[str, Metadata] = {}  # by UID, from before a restart
         self._interest = interest
         self._changed = changed
         self._deleted_at: dict[str, float] = {}  # oldest first
@@ -44,11 +45,23 @@ class PodStore:
         before = self.pods.get(uid)
         if self._deleted_at.pop(uid, None) and before and not deleted:
             before = replace(before, ended_at=None)  # a lagging listing had left it out
-        self.pods[uid] = _convert(raw, self._interest, before)
+        pins = self._pins_of(before) if before else self.earlier_pins.get(uid, Metadata())
+        self.pods[uid] = _convert(raw, self._interest, pins, before.ended_at if before else None)
         if deleted:
             self._mark_deleted(uid)
         if self.pods.get(uid) != before:
             self._changed()
+
+    def pins(self) -> dict[str, Metadata]:
+        live = (pod for pod in self.pods.values() if pod.ended_at is None)
+        return {pod.uid: pins for pod in live if (pins := self._pins_of(pod)) != Metadata()}
+
+    def _pins_of(self, pod: Pod) -> Metadata:
+        labels, annotations = (
+            {key: value for key, value in each.items() if key.startswith(self._interest.pinned)}
+            for each in (pod.labels, pod.annotations)
+        )
+        return Metadata(labels, annotations)
 
     def forget_old(self) -> None:
         for uid, deleted_at in list(self._deleted_at.items()):
@@ -64,17 +77,13 @@ class PodStore:
             self.pods[uid] = replace(self.pods[uid], ended_at=time.time())
 
 
-def _convert(raw: objects.Pod, interest: Interest, before: Pod | None) -> Pod:
+def _convert(raw: objects.Pod, interest: Interest, pins: Metadata, ended_at: float | None) -> Pod:
     meta, status = raw.metadata, raw.status
-    labels = meta.labels
     annotations = {
         key: value[:MAX_VALUE_LENGTH]
         for key, value in meta.annotations.items()
         if key in interest.annotations
     }
-    if before:
-        labels = labels | _pinned(before.labels, interest)
-        annotations |= _pinned(before.annotations, interest)
     owner = max(meta.owner_references, key=lambda each: each.controller, default=None)
     config_hash = meta.annotations.get("kubernetes.io/config.hash", "")
     containers = tuple(_containers(raw, interest))
@@ -83,8 +92,8 @@ def _convert(raw: objects.Pod, interest: Interest, before: Pod | None) -> Pod:
         namespace=meta.namespace,
         name=meta.name,
         containers=containers,
-        labels=labels,
-        annotations=annotations,
+        labels=meta.labels | pins.labels,
+        annotations=annotations | pins.annotations,
         owner=Owner(owner.api_version, owner.kind, owner.name) if owner else None,
         host_pid=raw.spec.host_pid,
         static_uid=config_hash if re.fullmatch("[0-9a-f]{32}", config_hash) else "",
@@ -92,12 +101,8 @@ def _convert(raw: objects.Pod, interest: Interest, before: Pod | None) -> Pod:
             status.start_time or status.phase == "Running" or any(each.ids for each in containers)
         ),
         started_at=status.start_time.timestamp() if status.start_time else None,
-        ended_at=(before and before.ended_at) or _ended_at(status),
+        ended_at=ended_at or _ended_at(status),
     )
-
-
-def _pinned(values: Mapping[str, str], interest: Interest) -> dict[str, str]:
-    return {key: value for key, value in values.items() if key.startswith(interest.pinned)}
 
 
 def _statuses(status: objects.PodStatus) -> list[objects.ContainerStatus]:

@@ -65,10 +65,11 @@ class ApiServer:
         self._wanted_claims: set[ClaimedDevice] = set()
         self._claims_changed = asyncio.Event()
         on_node = f"spec.nodeName={node_name}"
+        self._pod_watch = Watch(["/api/v1/pods"], objects.Pod, on_node, self.pods)
         by_name = f"metadata.name={node_name}"
         self._node_watch = Watch(["/api/v1/nodes"], objects.Node, by_name, self._nodes)
         self._watches: list[Watch[Any]] = [
-            Watch(["/api/v1/pods"], objects.Pod, on_node, self.pods),
+            self._pod_watch,
             self._node_watch,
         ]
         if namespace_keys:
@@ -86,6 +87,10 @@ class ApiServer:
     def tried(self) -> bool:
         """Each watch has answered or failed, so nothing is missing just for being early."""
         return all(watch.tried for watch in self._watches)
+
+    @property
+    def pods_listed(self) -> bool:
+        return self.tried and self._pod_watch.listed
 
     @property
     def node_tried(self) -> bool:

@@ -1,0 +1,1 @@
+"""For how long: snapshots over time become counters, and those a checkpoint."""

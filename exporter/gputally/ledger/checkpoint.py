@@ -1,0 +1,116 @@
+"""The books on disk: one JSON file, with its format's version and a checksum."""
+
+import fcntl
+import logging
+import os
+import time
+import zlib
+from pathlib import Path
+
+import msgspec
+
+from gputally.ledger.books import Books
+
+VERSION = 1
+MAX_BYTES = 64 * 2**20
+
+log = logging.getLogger("gputally")
+
+
+class _Envelope(msgspec.Struct):
+    version: int
+    crc32: int
+    books: msgspec.Raw
+
+
+def encode(books: Books) -> bytes:
+    body = msgspec.json.encode(books)
+    return msgspec.json.encode(_Envelope(VERSION, zlib.crc32(body), msgspec.Raw(body)))
+
+
+def decode(data: bytes) -> Books:
+    """Raises ValueError, whose message completes "the checkpoint ..."."""
+    try:
+        envelope = msgspec.json.decode(data, type=_Envelope)
+        if envelope.version != VERSION:
+            raise ValueError(f"has format {envelope.version}, and this release reads {VERSION}")
+        if zlib.crc32(envelope.books) != envelope.crc32:
+            raise ValueError("fails its checksum")
+        return msgspec.json.decode(envelope.books, type=Books)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ValueError("is corrupt") from error
+
+
+class Checkpoint:
+    """Every method blocks."""
+
+    def __init__(self, directory: Path) -> None:
+        self.path = directory / "ledger.json"
+        self._lock: int | None = None
+
+    def lock(self) -> bool:
+        """False while another agent has the directory: both would count the same seconds."""
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self._lock = os.open(self.path.parent, os.O_RDONLY | os.O_DIRECTORY)
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self.unlock()
+            return False
+        except OSError:
+            pass  # the first write will fail too, and say why
+        return True
+
+    def unlock(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    def load(self, node: str) -> Books | None:
+        """A file that cannot be used is set aside."""
+        if not os.path.lexists(self.path):
+            return None
+        try:
+            with self.path.open("rb") as file:
+                books = decode(file.read(MAX_BYTES))
+            if books.node == node:
+                return books
+            problem = f"is that of node {books.node!r}"
+        except OSError as error:
+            problem = f"cannot be read ({error.strerror})"
+        except ValueError as error:
+            problem = str(error)
+        aside = self.path.with_name(f"{self.path.name}.set-aside-{time.time_ns() // 10**6}")
+        try:
+            self.path.rename(aside)
+        except OSError:
+            aside = self.path
+        log.warning("the checkpoint %s; it is kept as %s, and new series begin", problem, aside)
+        return None
+
+    def save(self, data: bytes) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        draft = self.path.with_suffix(".draft")
+        with draft.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(self.path)
+        self._sync_directory()
+
+    def withdraw(self) -> bool:
+        """Make sure that no later run resumes from it. False if that cannot be done."""
+        try:
+            if os.path.lexists(self.path):
+                self.path.unlink()
+                self._sync_directory()
+        except OSError:
+            return False
+        return True
+
+    def _sync_directory(self) -> None:
+        directory = os.open(self.path.parent, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            os.fsync(directory)
+        finally:
+            os.close(directory)
