@@ -1,38 +1,45 @@
-"""Snapshots in Prometheus's text format."""
+"""Snapshots in Prometheus's text format.
+
+prometheus-client sorts and escapes every label again for each series, which on a full node was a
+quarter of the agent's CPU time. Here a subject's labels are written once for all its metrics.
+"""
 
 from collections.abc import Iterator, Sequence
 
-from prometheus_client import Metric, generate_latest
-from prometheus_client.registry import Collector
-
-from gputally.agent.catalogue import GROUPS, PREFIX
+from gputally.agent.catalogue import GROUPS, PREFIX, Labels
 from gputally.model.snapshot import Snapshot
 
 # With honor_labels, an empty label keeps the scraper from filling in the agent's own pod.
 _NO_POD = {"namespace": "", "pod": "", "container": ""}
 
 
-class _Snapshots(Collector):
-    def __init__(self, snapshots: Sequence[Snapshot]) -> None:
-        self._snapshots = snapshots
-
-    def collect(self) -> Iterator[Metric]:
-        for group in GROUPS:
-            subjects = [
-                (_NO_POD | {"node": snapshot.node} | labels, subject)
-                for snapshot in self._snapshots
-                for labels, subject in group.subjects(snapshot)
-            ]
-            for declared in group.metrics:
-                name = PREFIX + declared.name
-                family = Metric(name.removesuffix("_total"), declared.help, declared.type)
-                for labels, subject in subjects:
-                    for more, value in declared.samples(subject):
-                        if value is not None:
-                            family.add_sample(name, labels | more, value)
-                if family.samples:
-                    yield family
-
-
 def render(snapshots: Sequence[Snapshot]) -> bytes:
-    return generate_latest(_Snapshots(snapshots))
+    return "".join(_lines(snapshots)).encode()
+
+
+def _lines(snapshots: Sequence[Snapshot]) -> Iterator[str]:
+    for group in GROUPS:
+        subjects = [
+            (_written(_NO_POD | {"node": snapshot.node} | labels), subject)
+            for snapshot in snapshots
+            for labels, subject in group.subjects(snapshot)
+        ]
+        for metric in group.metrics:
+            name = PREFIX + metric.name
+            series = [
+                f"{name}{{{labels}{',' + _written(more) if more else ''}}} {+value}\n"  # +True is 1
+                for labels, subject in subjects
+                for more, value in metric.samples(subject)
+                if value is not None
+            ]
+            if series:
+                yield f"# HELP {name} {metric.help}\n# TYPE {name} {metric.type}\n"
+                yield from series
+
+
+def _written(labels: Labels) -> str:
+    return ",".join([f'{name}="{_escaped(value)}"' for name, value in labels.items()])
+
+
+def _escaped(value: str) -> str:
+    return value.replace("\\", "\\\\").replace("\n", "\\n").replace('"', '\\"')
