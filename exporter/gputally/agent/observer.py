@@ -43,7 +43,7 @@ class Observer:
             ),
             namespace_keys=config.namespace_keys,
             ignored_resources=config.resources.per_unit,
-            retry_seconds=settings.interval,
+            retry_seconds=settings.interval / 2,  # so that it is back within two samples
         )
         self.hami = HamiCaches(settings.host_root, settings.slow_interval)
         self._dcgm = Dcgm(settings.dcgm_url, settings.slow_interval) if settings.dcgm_url else None

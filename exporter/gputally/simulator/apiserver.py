@@ -18,6 +18,7 @@ class SimApiServer(LoopbackServer):
         self.token = "simulated"
         self.refusals: dict[str, int] = {}  # a status, by resource name or "*"
         self.silent = False  # watches stay open, and say nothing
+        self.delay = 0.0
         self.requests: Counter[str] = Counter()
         self._objects: dict[str, dict[tuple[str, str], Any]] = defaultdict(dict)
         self._events: deque[tuple[int, str, bytes]] = deque(maxlen=_HISTORY)
@@ -50,6 +51,7 @@ class SimApiServer(LoopbackServer):
         single = "namespaces" in parts[:-1]
         resource = parts[-2] if single else parts[-1]
         self.requests[resource] += 1
+        await asyncio.sleep(self.delay)
         if request.headers.get("Authorization") != f"Bearer {self.token}":
             return web.Response(status=401)
         if status := self.refusals.get(resource) or self.refusals.get("*"):

@@ -22,6 +22,7 @@ class SimKubelet:
     ) -> None:
         self.calls: Counter[str] = Counter()
         self.rate_limited = 0  # calls still to refuse
+        self.forbidding = False
         self.delay = 0.0
         self._socket = socket
         self._pods = pods
@@ -50,6 +51,8 @@ class SimKubelet:
             if self.rate_limited:
                 self.rate_limited -= 1
                 context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "rejected by rate limit")
+            if self.forbidding:
+                context.abort(grpc.StatusCode.PERMISSION_DENIED, "forbidden")
             answer = reply()
             time.sleep(self.delay)
             return answer

@@ -1,6 +1,7 @@
 """An HTTP server on loopback, in a thread of its own."""
 
 import asyncio
+import ssl
 import threading
 from collections.abc import Awaitable, Callable
 
@@ -21,14 +22,14 @@ class LoopbackServer:
     def url(self) -> str:
         return f"http://127.0.0.1:{self._port}"
 
-    def start(self) -> None:
+    def start(self, tls: ssl.SSLContext | None = None) -> None:
         """After `stop`, it comes back on the same port."""
 
         async def start() -> None:
             server = web.Server(self._handle, access_log=None, handler_cancellation=True)
             self._runner = web.ServerRunner(server, shutdown_timeout=0.01)
             await self._runner.setup()
-            await web.TCPSite(self._runner, "127.0.0.1", self._port).start()
+            await web.TCPSite(self._runner, "127.0.0.1", self._port, ssl_context=tls).start()
             self._port = self._runner.addresses[0][1]
 
         asyncio.run_coroutine_threadsafe(start(), self.loop).result()

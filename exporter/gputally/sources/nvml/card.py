@@ -4,6 +4,7 @@ import time
 from typing import Any
 
 import pynvml
+from msgspec.structs import replace
 
 from gputally.model.hardware import Card, GpuProcess
 from gputally.sources.nvml.calls import UNSUPPORTED, OptionalCalls
@@ -48,6 +49,8 @@ class CardReader:
         instances = mig.instances() if mig else ()
         processes = mig.processes(instances) if mig else self._processes()
         memory = self._calls.memory(handle)
+        if memory and any((each.memory or 0) > memory.total for each in processes or ()):
+            processes = tuple(_believable(each, memory.total) for each in processes or ())
         rates = None if mig else ask(pynvml.nvmlDeviceGetUtilizationRates, handle)
         milliwatts = ask(pynvml.nvmlDeviceGetPowerUsage, handle)
         millijoules = ask(pynvml.nvmlDeviceGetTotalEnergyConsumption, handle)
@@ -118,6 +121,10 @@ class CardReader:
             GpuProcess(key[0], memory, None if busy is None else busy.get(key[0], 0.0), "", client)
             for key, (memory, client) in listed.items()
         )
+
+
+def _believable(process: GpuProcess, total: int) -> GpuProcess:
+    return process if (process.memory or 0) <= total else replace(process, memory=None)
 
 
 def _within(value: Any, limit: int) -> bool:

@@ -21,6 +21,7 @@ from gputally.sources.nvml.card import CardReader
 from gputally.sources.nvml.processes import ProcessCalls
 from gputally.sources.nvml.protocol import Reply, frame
 
+_SET_PARENT_DEATH_SIGNAL = 1
 _MAX_CARDS = 64
 _MAX_EVENTS_PER_SAMPLE = 1000
 
@@ -92,6 +93,9 @@ def _replies(choice: str, host_root: Path) -> Iterator[Reply]:
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     warnings.simplefilter("ignore", DeprecationWarning)  # older drivers have only the older calls
+    # If the agent is killed while a call hangs, this process must not stay and hold the driver.
+    if prctl := getattr(ctypes.CDLL(None), "prctl", None):
+        prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
     # The library may print, so replies move off standard output.
     with os.fdopen(os.dup(1), "wb") as out:
         os.dup2(2, 1)
