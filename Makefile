@@ -5,7 +5,7 @@ TOOLS ?= $(HOME)/.cache/gputally-tools
 export PATH := $(CURDIR)/$(VENV)/bin:$(TOOLS)/bin:$(PATH)
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint test-gpu generate pins
+.PHONY: demo test lint test-gpu bench generate pins
 
 demo: $(VENV)/.runtime
 	$(BIN)/gputally demo $(ARGS)
@@ -22,10 +22,14 @@ lint: $(VENV)/.dev
 test-gpu: $(VENV)/.dev
 	$(BIN)/pytest -m gpu $(ARGS)
 
+bench: $(VENV)/.dev
+	unshare --mount $(BIN)/python -m benchmarks.footprint $(ARGS)
+
 generate: $(VENV)/.dev
 	$(BIN)/python -m grpc_tools.protoc -I exporter --python_out=exporter --pyi_out=exporter \
 		exporter/gputally/sources/kubelet/podresources.proto
 	$(BIN)/python -m gputally.agent.reference > docs/metrics.md
+	$(BIN)/python -m dashboards
 
 pins: $(VENV)/.dev
 	$(BIN)/pip install --quiet --upgrade --upgrade-strategy eager --editable '.[dev]'
