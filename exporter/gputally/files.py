@@ -12,6 +12,8 @@ import yaml
 MAX_FILE_BYTES = 2**20
 MAX_VALUES = 200_000  # after aliases are expanded
 
+_YAML_FIXES = {"'`'": "remove the Markdown fence", "'\\t'": "indent with spaces, not tabs"}
+
 T = TypeVar("T")
 
 
@@ -42,25 +44,25 @@ def load_yaml(path: Path, shape: type[T]) -> T:
     Every scalar is read as text and then converted to its field's type, so a namespace called
     `no` or `007` stays as it was written.
     """
+    text = read_text(path).replace("\xa0", " ")  # as pasted from a web page
+    if not text:
+        raise InputError(f"{path}: the file is empty; if that is meant, write {{}} in it")
     try:
-        documents = [
-            node for node in yaml.compose_all(read_text(path), yaml.SafeLoader) if _is_set(node)
-        ]
+        documents = [node for node in yaml.compose_all(text, yaml.SafeLoader) if _is_set(node)]
         if len(documents) > 1:
             raise InputError(f"{path}: holds several YAML documents; merge them into one")
         data = _Flattener(path).plain(documents[0]) if documents else {}
         return msgspec.convert(data, shape, strict=False)
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise InputError(
-            f"{path}, line {line}: not valid YAML: {error.problem}; "
-            "indent with spaces, and quote values that start with * or hold a colon"
-        ) from error
-    except (yaml.YAMLError, RecursionError) as error:
-        reason = str(error).splitlines()[0]
-        raise InputError(f"{path}: not valid YAML: {reason}; save it as plain UTF-8") from error
     except msgspec.ValidationError as error:
         raise InputError(f"{path}: {_explain(str(error), shape)}") from error
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        fixes = (fix for sign, fix in _YAML_FIXES.items() if sign in str(error.problem))
+        fix = next(fixes, "check the indentation, and quote values with * or a colon")
+        raise InputError(f"{path}, line {line}: not valid YAML: {error.problem}; {fix}") from error
+    except (yaml.YAMLError, RecursionError, OverflowError, ValueError) as error:
+        reason = str(error).splitlines()[0]
+        raise InputError(f"{path}: not valid YAML: {reason}; save it as plain UTF-8") from error
 
 
 def _is_set(node: yaml.Node) -> bool:

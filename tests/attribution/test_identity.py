@@ -65,6 +65,10 @@ def test_a_user_is_bounded_text():
     assert user == "\ufffd[2J\ufffd" + "x" * 248
 
 
+def test_a_tenant_can_always_be_encoded():
+    assert identify({"tenants": [{"tenant": "a\ud800"}]}).tenant == "a\ufffd"
+
+
 def test_user_from_a_configured_annotation():
     config = {"user": {"pod_annotation": "example.com/by"}}
     assert identify(config, annotations={"example.com/by": "u1"}).user == "u1"

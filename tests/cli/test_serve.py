@@ -36,7 +36,8 @@ ROOT = Path(__file__).parents[2]
         ("--kubeconfig=/nowhere", "does not exist"),
         ("--proc-root=/nowhere", "does not exist"),
         ("--nvml-library=/nowhere.so", "does not exist"),
-        ("--node-name= ", "is empty"),
+        ("--node-name= ", "not a node's name"),
+        ("--node-name=GPU 1", "not a node's name"),
     ],
 )
 def test_a_bad_flag_stops_it_with_the_flag_and_the_reason(flag, reason):
@@ -84,7 +85,10 @@ def test_a_port_in_use_is_one_line(make_node):
         ("resources: {hami: {zzz: a/b}}", "the keys are count, memory, memory_percentage, cores"),
         ("version: 2", "version: 2 is unknown"),
         ("pod_labels: [a]\npod_labels: [b]", "line 2: the key 'pod_labels' is given twice"),
-        ("tenants:\n\t- tenant: a", "line 2: not valid YAML"),
+        ("tenants:\n\t- tenant: a", "indent with spaces, not tabs"),
+        ("```yaml\npod_labels: [a]\n```", "remove the Markdown fence"),
+        ('pod_labels: ["\\U99999999"]', "not valid YAML"),
+        ("", "the file is empty"),
         ("pod_labels: [a]\n---\nversion: 1", "several YAML documents"),
         ("a: &a [*a]", "not valid YAML"),
         ("- a", "expected keys with values, got a list"),
@@ -101,7 +105,7 @@ def test_a_bad_config_names_the_key_and_the_reason(text, message, tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_config_as_people_save_it(encoding, tmp_path):
-    text = "---\r\ntenants:\r\n- namespaces: [no, 007]\r\n  tenant: Zürich\r\npod_labels:\r\n"
+    text = "---\r\ntenants:\r\n- namespaces: [no, 007]\r\n  tenant:\xa0Zürich\r\npod_labels:\r\n"
     (tmp_path / "config.yaml").write_bytes(text.encode(encoding))
     (rule,) = load_config(tmp_path / "config.yaml").tenants
     assert (rule.namespaces, rule.tenant) == (("no", "007"), "Zürich")

@@ -144,6 +144,16 @@ def test_an_end_learned_late_is_credited_to_the_tenants_next_pod():
     assert seconds(node, "cards") == {"charged": 40, "idle": 60}
 
 
+def test_an_end_long_before_the_pod_was_last_seen_alive_is_not_believed():
+    node = Replay(replicas=1)
+    node.start("a")
+    node.run(3600)
+    node.end("a", ago=3000)
+    node.start("b")
+    node.run(3600)
+    assert seconds(node)["allocated"] == 7200 - 65
+
+
 def test_a_handover_during_an_api_outage_bills_each_its_own_time():
     node = Replay(replicas=1)
     node.start("a", "first")

@@ -120,3 +120,7 @@ def test_a_malformed_fraction_is_unknown_and_raises_no_flag(fraction):
 def test_a_tenants_pod_cannot_pass_for_a_reservation():
     found = holdings(reservation("g", A, namespace="team"))
     assert shares(found) == {("r-g", "main", A): (1, 16000)}
+
+
+def test_kais_annotations_excuse_no_squatter_where_kai_does_not_run():
+    assert holdings(consumer({"gpu-fraction": "0.1"})).settled == {"a"}

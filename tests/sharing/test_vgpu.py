@@ -105,6 +105,17 @@ def test_editing_the_annotation_changes_nothing(make_node, start_agent):
     agent.expect("pod", "container_allocated_ratio", {"a": 0.5, "later": 0.25})
 
 
+@pytest.mark.parametrize("resource", [MEMORY, "volcano.sh/gpu-memory"])
+def test_a_limit_that_the_kubelet_did_not_serve_excuses_no_squatter(resource):
+    found = holdings(pod("a", Container("main", limits={resource: 1})), allocatable=IDS)
+    assert (found.allocations, found.settled) == ((), {"a"})
+
+
+def test_a_gpu_share_pod_is_not_judged():
+    grants = {"main": Grant({"volcano.sh/gpu-memory": ("0-1", "0-2")})}
+    assert holdings(pod("a", grants=grants)).settled == set()
+
+
 def test_custom_resource_names():
     names = HamiResources(count="example.com/vgpu", memory="example.com/mem")
     main = Container("main", limits={names.count: 1, names.memory: 8000})

@@ -1,13 +1,17 @@
 """The watch's faults that a real API server cannot be made to show on request."""
 
+import time
+
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from gputally.simulator.allocators import DevicePlugin
 from gputally.simulator.hardware import A100, GIB
-from gputally.simulator.pods import SimPod
-from gputally.sources.kubernetes import watch
+from gputally.simulator.pods import SimContainer, SimPod
+from gputally.sources.kubernetes import objects, watch
+from gputally.sources.kubernetes.pods import Interest, PodStore
 from gputally.sources.kubernetes.quantity import parse_quantity
 
 ALL_UP = {"nvml": 1, "kubelet": 1, "apiserver": 1}
@@ -65,6 +69,16 @@ def test_one_odd_pod_hides_no_other(node, start_agent):
     odd["status"]["startTime"] = "some day"
     node.api.put("pods", odd)
     start_agent(node).expect("pod", "container_allocated_ratio", {"a": 0.25})
+
+
+def test_a_pod_that_never_got_past_its_init_container_ends_when_that_is_learned():
+    setup = SimContainer("setup", "init", completed=True)
+    manifest = SimPod(
+        "team", "a", [setup, SimContainer()], phase="Failed", started_at=1e9
+    ).manifest("n")
+    store, before = PodStore(Interest(), lambda: None), time.time()
+    store.update(msgspec.convert(manifest, objects.Pod), deleted=False)
+    assert store.pods[manifest["metadata"]["uid"]].ended_at >= before
 
 
 def test_a_wrong_node_name_is_pointed_out(node, start_agent, caplog):

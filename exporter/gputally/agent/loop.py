@@ -142,7 +142,7 @@ class Agent:
     def _roster(self) -> Roster:
         api, kubelet = self._cluster.api, self._cluster.kubelet
         pods = self._cluster.view().pods if api.pods_listed else None
-        return Roster(pods, self._pipeline.holdings.settled, api.health.up and kubelet.health.up)
+        return Roster(pods, self._pipeline.holdings.settled, api.health.up, kubelet.health.up)
 
 
 async def _wait(event: asyncio.Event, seconds: float) -> None:

@@ -1,6 +1,7 @@
 """The flags that say where things are on a node. Each can also be set as a GPUTALLY_* variable."""
 
 import os
+import re
 import socket
 from collections.abc import Callable
 from pathlib import Path
@@ -69,8 +70,10 @@ def node_options(command: Command) -> Command:
 
 def settings_from(flags: dict[str, Any]) -> Settings:
     given = {name: value for name, value in flags.items() if value is not None}
-    if not given["node_name"].strip():
-        raise click.BadParameter("is empty; give the node's name", param_hint="'--node-name'")
+    if not re.fullmatch(r"[-\w.]{1,253}", name := given["node_name"], re.ASCII):
+        raise click.BadParameter(
+            f"{name!r} is not a node's name; see kubectl get nodes", param_hint="'--node-name'"
+        )
     library = given.get("nvml_library", "")
     if library.startswith(("/", ".")) and not Path(library).is_file():
         raise click.BadParameter(

@@ -42,7 +42,7 @@ class Ledger:
         self._follow_clock(moment)
         start, end = books.moment.wall, max(books.moment.wall, moment.wall)
         measured = self._sampled and end - start <= self._patience
-        span = step.Span(start, end, measured, roster.current)
+        span = step.Span(start, end, measured, roster.api_up and roster.kubelet_up)
         rows = self._update_lines(cards, roster, end)
         present = {card.gpu_uuid: card for card in cards}
         all_seen = any(card.up for card in cards) and "" not in present

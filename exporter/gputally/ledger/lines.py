@@ -9,6 +9,9 @@ from gputally.model.counters import CARD_STATES, USAGE_COUNTERS
 from gputally.model.snapshot import CardUsage, ContainerUsage, container_labels, info_labels
 
 _TENANT_LABELS = ("tenant", "namespace", "model", "sharing", "mig_profile")
+# A watch is never further behind. A pod that is deleted while it waits to restart gives an earlier
+# end, though it held its device until then.
+_MAX_LAG_SECONDS = 65
 
 
 class Roster(NamedTuple):
@@ -16,7 +19,8 @@ class Roster(NamedTuple):
 
     pods: Mapping[str, Pod] | None = None  # None until the API server has listed them
     settled: Set[str] = frozenset()  # the UIDs of those whose allocations are all known
-    current: bool = False  # the API server and the kubelet both answer
+    api_up: bool = False
+    kubelet_up: bool = True
 
 
 Rows = dict[str, ContainerUsage]  # by the key of each one's line
@@ -82,12 +86,13 @@ def end_lines(books: Books, rows: Mapping[str, Rows], roster: Roster, now: float
             if pod is None:  # it was deleted while the agent was away, no one knows when
                 line.ends_at = max(line.confirmed_at, line.held_from)
             elif pod.ended_at is not None:
-                line.ends_at = min(now, max(pod.ended_at, line.held_from, books.began))
+                earliest = max(line.held_from, line.confirmed_at - _MAX_LAG_SECONDS, books.began)
+                line.ends_at = min(now, max(pod.ended_at, earliest))
             elif not (row and row.allocated_ratio) and (
                 line.uid in holders or line.uid in roster.settled
             ):
                 line.ends_at = books.released_at["/".join(key.split("/")[:2])] = now
-            else:
+            elif roster.api_up:
                 line.confirmed_at = now
     books.released_at = {
         key: at for key, at in books.released_at.items() if key.partition("/")[0] in roster.pods

@@ -19,18 +19,19 @@ _NAMESPACES = ("kai-resource-reservation", "runai-reservation")
 
 def allocate(facts: Facts, found: Findings) -> None:
     cards: dict[str, Card] = {}
-    for pod in facts.cluster.pods.values():  # a reservation can end before its last consumer
-        if pod.namespace in _NAMESPACES:
-            held = [key for key in found.allocations if key[0] == pod.uid]
-            uuid = held[0][2].gpu_uuid if held else pod.annotations.get(RESERVED_CARD, "")
-            for key in held:
-                del found.allocations[key]
-            found.unresolved.add(pod.uid)
-            if card := facts.card_by_uuid.get(uuid):
-                cards[pod.labels.get(GROUP_LABEL, "")] = card
-                if pod.ended_at is None:
-                    found.sharing[uuid] = "kai"
-    for pod in facts.live_pods:
+    # Ended ones too: a reservation can end before its last consumer.
+    reserved = [pod for pod in facts.cluster.pods.values() if pod.namespace in _NAMESPACES]
+    for pod in reserved:
+        held = [key for key in found.allocations if key[0] == pod.uid]
+        uuid = held[0][2].gpu_uuid if held else pod.annotations.get(RESERVED_CARD, "")
+        for key in held:
+            del found.allocations[key]
+        found.unresolved.add(pod.uid)
+        if card := facts.card_by_uuid.get(uuid):
+            cards[pod.labels.get(GROUP_LABEL, "")] = card
+            if pod.ended_at is None:
+                found.sharing[uuid] = "kai"
+    for pod in facts.live_pods if reserved else ():  # anyone can write KAI's annotations
         groups = {
             group
             for key, group in pod.labels.items()

@@ -94,7 +94,7 @@ def _allocations(
     asking = [each for each in pod.containers if wanted & each.limits.keys() or each.name in hints]
     key = next((each for each in dialect.annotations if each in pod.annotations), "")
     paired = _pair(facts, asking, parse_slots(pod.annotations.get(key, "")), names)
-    if asking and not paired:
+    if not paired and (hints or any(each.kind == "init" for each in asking)):
         found.unresolved.add(pod.uid)  # its cards are a guess, so no use can be called wrong
     for slot, container in enumerate(asking):
         if container.completed or (paired and container.name not in paired):

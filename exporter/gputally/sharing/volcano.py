@@ -41,11 +41,11 @@ def allocate(facts: Facts, found: Findings) -> None:
 
     dialect = vgpu.Dialect(facts.resources.volcano, ANNOTATIONS, memory, factor, _directories)
     vgpu.allocate(facts, found, dialect)
-    # The older gpu-share is not decoded, but its pods did ask for a card.
+    # The older gpu-share is not decoded, but its pods were given a card.
     found.unresolved.update(
         pod.uid
         for pod in facts.live_pods
-        if any(_GPU_SHARE & each.limits.keys() for each in pod.containers)
+        if any(_GPU_SHARE & grant.device_ids.keys() for _, grant in facts.grants(pod))
     )
 
 

@@ -88,6 +88,7 @@ class Kubelet:
         if time.monotonic() >= self._allocatable_due:
             self._allocatable_due = time.monotonic() + RESYNC_SECONDS - 1
             allocatable = await asyncio.to_thread(self._client.allocatable)
+        self._client.give_back_memory()
         self.allocatable = allocatable
         self.grants = join(self.grants, before, listing, self._pods())
 

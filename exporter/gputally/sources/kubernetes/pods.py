@@ -116,10 +116,16 @@ def _statuses(status: objects.PodStatus) -> list[objects.ContainerStatus]:
 def _ended_at(status: objects.PodStatus) -> float | None:
     if status.phase not in ("Succeeded", "Failed"):
         return None
-    ends = (each.state.terminated for each in _statuses(status))
-    # A runtime that lost a container reports the epoch as its end.
-    times = [end.finished_at.timestamp() for end in ends if end and end.finished_at]
-    return max(filter(None, times), default=time.time())
+    # Without a time for each main container, an init container's would end the pod too early.
+    if not status.container_statuses or not all(map(_finished_at, status.container_statuses)):
+        return time.time()
+    return max(map(_finished_at, _statuses(status)))
+
+
+def _finished_at(status: objects.ContainerStatus) -> float:
+    """0 if unknown, which is also what a runtime reports for a container that it lost."""
+    end = status.state.terminated
+    return end.finished_at.timestamp() if end and end.finished_at else 0
 
 
 def _containers(raw: objects.Pod, interest: Interest) -> Iterator[Container]:

@@ -33,11 +33,12 @@ class _Store(Generic[T, V]):
         self._changed()
 
     def update(self, item: T, deleted: bool) -> None:
-        name, kept = item.metadata.name, None if deleted else self._keep(item)
-        if kept != self.items.pop(name, None):
-            asyncio.get_running_loop().call_soon(self._changed)
-        if kept is not None:
-            self.items[name] = kept
+        name = item.metadata.name
+        before = self.items.pop(name, None)
+        if not deleted:
+            self.items[name] = self._keep(item)
+        if self.items.get(name) != before:
+            self._changed()
 
 
 class ApiServer:
