@@ -1,3 +1,4 @@
+import re
 import signal
 import subprocess
 import sys
@@ -7,8 +8,8 @@ from pathlib import Path
 
 from gputally.cli.commands import demo
 from gputally.simulator.scenarios import SCENARIOS
-from tests.support.agent import AgentClient
-from tests.support.programs import background, free_port
+from tests.support.agent import GPUTALLY, AgentClient
+from tests.support.programs import background, free_port, require
 from tests.support.waiting import eventually
 
 
@@ -29,7 +30,8 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path, stack):
     with background(command, log, cwd=tmp_path, env=env) as process:
         eventually(lambda: f"{agent.url}/metrics" in log.read_text())
         assert "SIMULATED" in log.read_text()
-        assert "nightly-etl" in log.read_text()
+        assert re.search(r"analytics/nightly-etl\S+ +squatter", log.read_text())
+        assert "<script>" in agent.get("/")
         metrics = agent.expect(
             "sharing", "gpu_info", {"time-slicing": 6, "mps": 1, "mig": 4, "hami": 2}
         )
@@ -44,3 +46,28 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path, stack):
         assert process.wait(30) == 0
     assert list(scratch.iterdir()) == []
     assert "Traceback" not in log.read_text()
+
+
+def test_in_a_small_terminal_the_demo_is_live_and_its_nodes_take_turns(stack):
+    require("tmux")
+    tmux = [
+        "tmux",
+        "-u",
+        "-f",
+        "/dev/null",
+        "-S",
+        f"{stack.enter_context(tempfile.TemporaryDirectory())}/s",
+    ]
+    command = [*GPUTALLY, "demo", f"--listen=127.0.0.1:{free_port()}"]
+    subprocess.run([*tmux, "new", "-d", "-x", "80", "-y", "26", *command], check=True)
+
+    def screen():
+        return subprocess.run([*tmux, "capture-pane", "-p"], capture_output=True, text=True).stdout
+
+    try:
+        eventually(lambda: re.search(r"llm-finetune\S+ +over .*■\+", screen()) or False)
+        eventually(lambda: "sim-mps" in screen() and "llm-finetune" not in screen())
+        eventually(lambda: screen().count("MEMORY") == screen().count("Ctrl-C") == 1)
+    finally:
+        subprocess.run([*tmux, "send-keys", "C-c"])
+        eventually(lambda: subprocess.run([*tmux, "has"], capture_output=True).returncode)

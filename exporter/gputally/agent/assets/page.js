@@ -78,12 +78,12 @@ function occupants(card) {
   });
   const others = card.others
     .filter((each) => each.memory_used_bytes > WORTH_A_ROW || (each.owner === "host" && each.processes.length))
-    .map(({ owner, memory_used_bytes, processes }) => ({
+    .map(({ owner, memory_used_bytes, compute_ratio, processes }) => ({
       name: `(${owner})`,
       colour: NO_TENANT,
       used: memory_used_bytes,
       given: 0,
-      busy: owner === "host" ? total(processes, "compute_ratio") : null,
+      busy: processes.length ? compute_ratio : null,
       held: 0,
       details: [],
       processes,
@@ -202,6 +202,7 @@ function nodeSection(node) {
     heading,
     node.driver_released && element("p.notice.warn", "The agent has let go of the driver, so use is unknown for now."),
     down.map((each) => element("p.notice.bad", `${each.source}: ${each.problem}`)),
+    node.counters.problem && element("p.notice.bad", `ledger: ${node.counters.problem}`),
     !node.cards.length && element("p.notice.warn", "No recent sample of any card."),
     element("div.grid", node.cards.map(cardPanel)),
   );

@@ -7,6 +7,7 @@ import click
 from msgspec.structs import replace
 
 from gputally.cli.agent_options import Target, agent_options
+from gputally.model.counters import Counters
 from gputally.model.snapshot import Snapshot, SnapshotReply
 from gputally.model.text import as_text
 
@@ -68,7 +69,7 @@ async def _read(reader: "ClusterAgents | OneAgent", node: str | None) -> "list[N
 
 def _with_cards_of(uid: str, snapshot: Snapshot) -> Snapshot:
     cards = (card for card in snapshot.cards if any(each.uid == uid for each in card.containers))
-    return replace(snapshot, cards=tuple(cards), tenants=())
+    return replace(snapshot, cards=tuple(cards), tenants=(), counters=Counters())
 
 
 def _not_found(namespace: str | None, name: str, snapshots: Sequence[Snapshot]) -> str:

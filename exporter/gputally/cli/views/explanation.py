@@ -148,8 +148,7 @@ class Explanation:
             f"The memory share is {how}.",
         )
         pods = sum(map(_claim, card.containers))
-        scale = sum(each.charged_ratio for each in card.containers) / pods if pods else 1
-        host = card.other_charged_ratio / scale if scale else 0
+        host = card.other_claimed_ratio
         claims = f"{claim:.3f} + other containers {abs(pods - claim):.3f} + host {host:.3f}"
         yield from self._entry("All claims", f"{claims} = {pods + host:.3f}")
         if pods + host > 1.0005:

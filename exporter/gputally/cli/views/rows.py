@@ -162,14 +162,13 @@ def _is_near_its_limit(container: ContainerUsage, sharing: str) -> bool:
 
 
 def _other_row(place: Row, other: OtherUsage) -> Row:
-    by_process = other.owner == "host"
     return replace(
         place,
         owner=other.owner,
         processes=tuple(each.name for each in other.processes),
         memory_used_bytes=other.memory_used_bytes,
         memory_allocated_bytes=0,
-        compute_ratio=total(each.compute_ratio for each in other.processes) if by_process else None,
+        compute_ratio=other.compute_ratio if other.processes else None,
         allocated_ratio=0.0,
     )
 

@@ -1,0 +1,140 @@
+"""Servers that answer as told. tests/cluster/test_top.py has the real API server and its proxy."""
+
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qsl, urlsplit
+
+import msgspec
+import pytest
+
+from gputally.model.snapshot import SnapshotReply
+from gputally.simulator.truth import truth
+from tests.support.waiting import eventually
+
+AGENT_LABELS = {"app.kubernetes.io/name": "gputally", "app.kubernetes.io/component": "agent"}
+
+
+def snapshot_when_true(agent, node):
+    def check():
+        reply = msgspec.json.decode(agent.get("/api/v1/snapshot"), type=SnapshotReply)
+        snapshot, pods = reply.nodes[0], truth(node)
+        assert all(each.up for each in snapshot.sources)
+        found = {(c.namespace, c.pod): c for card in snapshot.cards for c in card.containers}
+        assert found.keys() == pods.keys()
+        for key, each in found.items():
+            assert each.compute_ratio == pytest.approx(pods[key].compute, abs=1e-6)
+            assert each.allocated_ratio == pytest.approx(pods[key].share)
+            assert each.unallocated == pods[key].unallocated
+        return snapshot
+
+    return eventually(check)
+
+
+def reply(*snapshots):
+    return 200, msgspec.json.encode(SnapshotReply(snapshots))
+
+
+def api_status(code, message):
+    return code, json.dumps({"kind": "Status", "message": message, "code": code}).encode()
+
+
+class Server:
+    """`answer(request)` gives a status and a body."""
+
+    def __init__(self, answer, tls=None):
+        class Handler(BaseHTTPRequestHandler):
+            def do_GET(self):
+                status, body = answer(self)
+                self.send_response(status)
+                self.send_header("Content-Type", "text/plain; version=0.0.4")
+                self.send_header("Content-Length", str(len(body)))
+                self.end_headers()
+                self.wfile.write(body)
+
+            def log_message(self, *_):
+                pass
+
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        self._server.handle_error = lambda *_: None  # clients hang up on purpose
+        if tls:
+            self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
+        self.port = self._server.server_port
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}"
+
+    def __enter__(self):
+        threading.Thread(target=self._server.serve_forever, args=[0.02], daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self._server.shutdown()
+        self._server.server_close()
+
+
+class FakeCluster(Server):
+    """Lists pods, three to a page, and proxies to agents. Contexts: `research` and `plain`."""
+
+    def __init__(self, kubeconfig):
+        super().__init__(self._answer)
+        self.pods, self.answers, self.forbidden = [], {}, set()
+        self.kubeconfig = kubeconfig
+        context = {"cluster": "fake", "user": "viewer"}
+        config = {
+            "clusters": [{"name": "fake", "cluster": {"server": self.url}}],
+            "users": [{"name": "viewer", "user": {"token": "secret"}}],
+            "contexts": [
+                {"name": "research", "context": context | {"namespace": "research"}},
+                {"name": "plain", "context": context},
+            ],
+            "current-context": "research",
+        }
+        kubeconfig.write_text(json.dumps(config))
+
+    def add_pod(self, namespace, name, labels, uid="", **spec):
+        metadata = {"namespace": namespace, "name": name, "uid": uid or name, "labels": labels}
+        self.pods.append({"metadata": metadata, "spec": spec, "status": {"phase": "Running"}})
+        return self.pods[-1]
+
+    def add_agent(self, snapshot, namespace="gputally", name="", host_pid=True):
+        """Its answer is in `answers`, by its name: a pair, or a function of the scheme."""
+        name = name or snapshot.node
+        self.answers[name] = reply(snapshot)
+        containers = [{"ports": [{"name": "metrics", "containerPort": 10180}]}]
+        spec = {"nodeName": snapshot.node, "hostPID": host_pid, "containers": containers}
+        return self.add_pod(namespace, name, AGENT_LABELS, **spec)
+
+    def _answer(self, request):
+        url = urlsplit(request.path)
+        if request.headers["Authorization"] != "Bearer secret":
+            return api_status(401, "Unauthorized")
+        if url.path in self.forbidden:
+            return api_status(403, "pods is forbidden")
+        if proxied := re.search(r"/pods/(https?):(.+):10180/proxy/api/v1/snapshot$", url.path):
+            answer = self.answers[proxied[2]]
+            return answer(proxied[1]) if callable(answer) else answer
+        query = dict(parse_qsl(url.query))
+        wanted = dict(each.split("=") for each in query["labelSelector"].split(","))
+        namespace = re.fullmatch(r"/api/v1(?:/namespaces/(.+))?/pods", url.path)[1]
+        pods = [
+            each
+            for each in self.pods
+            if wanted.items() <= each["metadata"]["labels"].items()
+            and namespace in (None, each["metadata"]["namespace"])
+        ]
+        start = int(query.get("continue", 0))
+        rest = {"continue": str(start + 3)} if pods[start + 3 :] else {}
+        return 200, json.dumps({"items": pods[start : start + 3], "metadata": rest}).encode()
+
+
+def changed(snapshot, pod, **fields):
+    """The snapshot, with these fields of one pod's containers replaced."""
+    replace = msgspec.structs.replace
+    cards = tuple(
+        replace(
+            card,
+            containers=tuple(replace(c, **fields) if c.pod == pod else c for c in card.containers),
+        )
+        for card in snapshot.cards
+    )
+    return replace(snapshot, cards=cards)
