@@ -1,0 +1,110 @@
+from grafana_foundation_sdk.builders.dashboard import Dashboard
+
+from dashboards.panels import COUNT, Figure, Series, board, graph, stat, table
+from dashboards.promql import Scope, count_of
+
+_all = Scope()
+_AGENTS = _all("build_info")
+_UP = 'up{job=~"$job", instance=~"$instance"}'
+# With every job selected, `up` holds other exporters' targets too.
+_DOWN = f"({_UP} == 0 and on (job, instance) last_over_time({_AGENTS}[1d]))"
+_SAMPLED = _all("last_sample_timestamp_seconds")
+_AGE = f"max by (node) (timestamp({_SAMPLED}) - {_SAMPLED})"
+_GPU_NODES = 'kube_node_status_capacity{resource=~"nvidia_com_(gpu|mig).*|volcano_sh_vgpu_number"}'
+
+
+def build() -> Dashboard:
+    sources, released = _all("source_up"), _all("driver_released")
+    return board(
+        "health",
+        "Exporter health",
+        "Whether the other dashboards can be believed.",
+        [],
+        [
+            stat("Agents", "Nodes whose agent is being scraped.", f"count({_AGENTS})", COUNT),
+            stat(
+                "Agents down",
+                "Targets that answered within a day, and do not now.",
+                count_of(_DOWN, _AGENTS),
+                COUNT,
+                alarm="red",
+            ),
+            stat(
+                "Sources down",
+                "Of nvml, kubelet, apiserver, hami and dcgm, over all nodes.",
+                count_of(f"{sources} == 0", _AGENTS),
+                COUNT,
+                alarm="red",
+            ),
+            stat(
+                "Drivers released",
+                "Agents that have let go of the driver, for a MIG change or an upgrade.",
+                f"sum({released})",
+                COUNT,
+                alarm="orange",
+            ),
+            stat(
+                "Ledgers not saving",
+                "Agents that cannot write their checkpoint.",
+                count_of(f"{_all('ledger_saving')} == 0", _AGENTS),
+                COUNT,
+                alarm="red",
+            ),
+            stat("Oldest sample", "The largest age of a sample when scraped.", f"max({_AGE})", "s"),
+        ],
+        [
+            graph(
+                "Sources that were down",
+                "One line for each source of each node, while it was down.",
+                COUNT,
+                Series("{{node}} {{source}}", f"count by (node, source) ({sources} == 0)"),
+                stacked=True,
+            ).no_value("All up"),
+            graph(
+                "Driver released",
+                "While an agent has let go, its node's use is unknown and allocations still count.",
+                COUNT,
+                Series("{{node}}", f"count by (node) ({released} == 1)"),
+                stacked=True,
+            ).no_value("Never"),
+        ],
+        [
+            graph(
+                "Sample age",
+                "At each scrape. It stays below the agent's interval, give or take clock skew.",
+                "s",
+                Series("{{node}}", _AGE),
+            ),
+            graph(
+                "Card time that is unknown",
+                "Cards' worth of time that the ledger could give to no one, nor call idle.",
+                "short",
+                Series(
+                    "{{node}}",
+                    "sum by (node) (rate("
+                    + _all("gpu_seconds_total", 'state="unknown"')
+                    + "[$__rate_interval]))",
+                ),
+            ),
+        ],
+        [
+            table(
+                "GPU nodes without an agent",
+                "Nodes that advertise a GPU, and from which no agent is scraped. "
+                "Needs kube-state-metrics.",
+                "node",
+                Figure(
+                    "Devices",
+                    f"max by (node) ({_GPU_NODES} > 0) unless on (node) gputally_build_info",
+                    COUNT,
+                ),
+                empty="None, or no kube-state-metrics",
+            ),
+            table(
+                "Versions",
+                "Agents by version.",
+                "version",
+                Figure("Agents", _all.sum("build_info", "version"), COUNT),
+            ),
+        ],
+    )

@@ -1,0 +1,60 @@
+"""The queries that several dashboards share."""
+
+from dataclasses import dataclass
+
+POD = "namespace, pod"
+DEVICE = "node, gpu"
+_TENANT_SERIES = "node, tenant, namespace, model, sharing, mig_profile, since"
+_CONTAINER_SERIES = "node, gpu_uuid, mig_uuid, namespace, pod, uid, container, tenant, since"
+_CARD_SERIES = "node, gpu_uuid, state, since"
+_LEDGER_LABELS = {"tenant": _TENANT_SERIES, "container": _CONTAINER_SERIES, "gpu": _CARD_SERIES}
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The series that a dashboard's variables select."""
+
+    matchers: str = ""
+
+    def __call__(self, name: str, more: str = "") -> str:
+        matchers = 'job=~"$job", instance=~"$instance"', self.matchers, more
+        return f"gputally_{name}{{{', '.join(filter(None, matchers))}}}"
+
+    def sum(self, name: str, by: str = "", more: str = "") -> str:
+        return f"sum by ({by}) ({self(name, more)})" if by else f"sum({self(name, more)})"
+
+    def unknown(self, name: str = "container_unallocated") -> str:
+        """The containers whose compute is unknown. Every live one has the default series."""
+        return f"({self(name)} unless {self('container_compute_ratio')})"
+
+    def busy(self, by: str = "") -> str:
+        """Absent if any part is unknown, since a sum of the rest would pass for the whole."""
+        return f"({self.sum('container_compute_ratio', by)} unless on ({by}) {self.unknown()})"
+
+    def held_unknown(self) -> str:
+        held = "container_allocated_ratio"
+        return f"sum({self.unknown(held)}) or 0 * {self.sum(held)}"
+
+    def idle(self, by: str) -> str:
+        """What is held by those that computed for under 1% of it in the last 15 minutes."""
+        held = self.sum("container_allocated_ratio", by)
+        lately = f"sum by ({by}) (avg_over_time({self('container_compute_ratio')}[15m]))"
+        return f"(({held} > 100 * {lately}) unless on ({by}) {self.unknown()})"
+
+    def over_range(self, counter: str, by: str = "", per: float = 3600) -> str:
+        """A ledger counter never falls, so this is its growth, with no extrapolation."""
+        labels, samples = _LEDGER_LABELS[counter.partition("_")[0]], f"{self(counter)}[$__range]"
+        last = f"max by ({labels}) (max_over_time({samples}))"
+        first = f"min by ({labels}) (min_over_time({samples}))"
+        return f"(sum by ({by}) ({last} - {first}) / {per:.0f})"
+
+    def measured_over_range(self, kind: str, counter: str, by: str = "") -> str:
+        """Hours, but absent where 0 would only mean that nothing was measured."""
+        hours = self.over_range(f"{kind}_{counter}", by)
+        unmeasured = self.over_range(f"{kind}_unmeasured_seconds_total", by)
+        return f"({hours} > 0 or {hours} unless {unmeasured} > 0)"
+
+
+def count_of(series: str, among: str) -> str:
+    """0 when there is none, but absent when nothing is scraped."""
+    return f"count({series}) or 0 * count({among})"

@@ -1,0 +1,216 @@
+# Recording rules and alerts for gputally. Each alert has a section in docs/alerts.md.
+# They aggregate with `without`, so labels that a scraper adds, such as `cluster`, are kept.
+groups:
+  - name: gputally.usage
+    rules:
+      # A pod's containers count as one, since a sidecar may use what another was given.
+      - record: pod_device:gputally_container_memory_used_bytes:sum
+        expr: sum without (container) (gputally_container_memory_used_bytes)
+      - record: pod_device:gputally_container_memory_allocated_bytes:sum
+        expr: sum without (container) (gputally_container_memory_allocated_bytes)
+      - record: pod:gputally_container_allocated_ratio:sum
+        expr: |
+          sum without (container, gpu, gpu_uuid, mig_uuid, mig_profile, sharing) (
+            gputally_container_allocated_ratio
+          )
+      # Absent if any part is unknown. Every live container has gputally_container_unallocated.
+      - record: pod:gputally_container_compute_ratio:sum
+        expr: |
+          sum without (container, gpu, gpu_uuid, mig_uuid, mig_profile, sharing) (
+            gputally_container_compute_ratio
+          )
+          unless on (uid)
+          (gputally_container_unallocated unless gputally_container_compute_ratio)
+      - record: gpu:gputally_gpu_memory_used:ratio
+        expr: gputally_gpu_memory_used_bytes / gputally_gpu_memory_total_bytes
+      - record: mig:gputally_mig_memory_used:ratio
+        expr: gputally_mig_memory_used_bytes / gputally_mig_memory_total_bytes
+
+      - alert: GputallyPodOverMemoryShare
+        expr: |
+          (
+            pod_device:gputally_container_memory_used_bytes:sum
+            - pod_device:gputally_container_memory_allocated_bytes:sum
+            > 256 * 2^20
+          )
+          and on (node, gpu_uuid, mig_uuid)
+          (gpu:gputally_gpu_memory_used:ratio > 0.9 or mig:gputally_mig_memory_used:ratio > 0.9)
+        for: 1m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.pod }} is over its memory share on a nearly full GPU"
+          description: >-
+            It uses {{ $value | humanize1024 }}B more than it was given on GPU {{ $labels.gpu }} of
+            {{ $labels.node }}, so its neighbours may run out of memory.
+          runbook: docs/alerts.md#gputallypodovermemoryshare
+
+      - alert: GputallyPodNearMemoryLimit
+        # MIG limits the instance, HAMi its own count, and MPS each process.
+        expr: |
+          (
+            (gputally_container_processes{sharing="mig"} > 0) * 0
+            + on (job, instance, node, gpu_uuid, mig_uuid) group_left ()
+            mig:gputally_mig_memory_used:ratio
+            or
+            (gputally_container_hami_memory_used_bytes or gputally_container_memory_used_bytes{sharing="hami"})
+            / (gputally_container_memory_allocated_bytes{sharing="hami"} > 0)
+            or
+            gputally_container_memory_used_bytes{sharing="mps"}
+            / (gputally_container_processes > 0)
+            / (gputally_container_memory_allocated_bytes > 0)
+          ) > 0.95
+        for: 5m
+        labels:
+          severity: info
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.pod }} is near its GPU memory limit"
+          description: >-
+            It is at {{ $value | humanizePercentage }} of its {{ $labels.sharing }} limit on GPU
+            {{ $labels.gpu }} of {{ $labels.node }}, beyond which its allocations fail.
+          runbook: docs/alerts.md#gputallypodnearmemorylimit
+
+      - alert: GputallyUseWithoutAllocation
+        expr: gputally_container_unallocated == 1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.pod }} uses a GPU that it was not given"
+          description: >-
+            Its container {{ $labels.container }} has a process on GPU {{ $labels.gpu }} of
+            {{ $labels.node }}, which the scheduler does not know of.
+          runbook: docs/alerts.md#gputallyusewithoutallocation
+
+      - alert: GputallyHeldButIdle
+        expr: |
+          pod:gputally_container_allocated_ratio:sum
+          > 100 * avg_over_time(pod:gputally_container_compute_ratio:sum[30m])
+          and pod:gputally_container_compute_ratio:sum
+        for: 4h
+        labels:
+          severity: info
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.pod }} holds a GPU and has been idle for 4 hours"
+          description: >-
+            It holds {{ $value | printf "%.2f" }} of a card on {{ $labels.node }}, and computes for
+            under 1% of that.
+          runbook: docs/alerts.md#gputallyheldbutidle
+
+  - name: gputally.hardware
+    rules:
+      - alert: GputallyHardwareXid
+        # A code's series begins at 1, which increase() misses. One that only returns after its
+        # card was out of sight is not new.
+        expr: |
+          increase(gputally_gpu_xid_errors_total{xid=~"48|62|64|74|79|95|119|120"}[15m]) > 0
+          or
+          gputally_gpu_xid_errors_total{xid=~"48|62|64|74|79|95|119|120"}
+          unless gputally_gpu_xid_errors_total offset 15m
+          unless on (gpu_uuid, xid) (
+            last_over_time(gputally_gpu_xid_errors_total[1d] offset 15m)
+            unless on (job, instance, gpu_uuid) gputally_gpu_up offset 15m
+          )
+        labels:
+          severity: critical
+        annotations:
+          summary: "Xid {{ $labels.xid }} on GPU {{ $labels.gpu }} of {{ $labels.node }}"
+          description: "{{ $labels.gpu_uuid }} reported a fault that needs a reset."
+          runbook: docs/alerts.md#gputallyhardwarexid
+
+      - alert: GputallyCardLost
+        expr: gputally_gpu_up == 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "GPU {{ $labels.gpu }} of {{ $labels.node }} is lost"
+          description: "{{ $labels.gpu_uuid }} no longer answers the driver."
+          runbook: docs/alerts.md#gputallycardlost
+
+      - alert: GputallyUnexplainedMemory
+        # While a source is down, that is the explanation.
+        expr: |
+          gputally_gpu_other_memory_bytes{owner="unexplained"} > 2^30
+          unless on (job, instance, node) gputally_source_up{source=~"nvml|apiserver"} == 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "GPU {{ $labels.gpu }} of {{ $labels.node }} has memory that no process explains"
+          description: "{{ $value | humanize1024 }}B is in use, and is no pod's and not the host's."
+          runbook: docs/alerts.md#gputallyunexplainedmemory
+
+  - name: gputally.agent
+    rules:
+      - alert: GputallyAgentDown
+        # Under another job name, an agent is known by what it served before.
+        expr: |
+          up{job=~".*gputally.*"} == 0
+          or up == 0 and on (job, instance) last_over_time(gputally_build_info[1d])
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The gputally agent at {{ $labels.instance }} is down"
+          description: Prometheus cannot scrape it, so its node's GPU use is not being seen.
+          runbook: docs/alerts.md#gputallyagentdown
+
+      - alert: GputallyAgentMissing
+        # Needs kube-state-metrics. The chart's scrapes name each instance after its node.
+        expr: |
+          max by (node) (
+            kube_node_status_capacity{resource=~"nvidia_com_(gpu|mig).*|volcano_sh_vgpu_number"}
+          ) > 0
+          unless on (node) gputally_build_info
+          unless on (node) label_replace(up{job=~".*gputally.*"}, "node", "$1", "instance", "(.*)")
+        for: 30m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.node }} has GPUs and no gputally agent"
+          description: No agent is scraped there, so its GPU use is neither seen nor billed.
+          runbook: docs/alerts.md#gputallyagentmissing
+
+      - alert: GputallySourceDown
+        expr: gputally_source_up == 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "gputally cannot read {{ $labels.source }} on {{ $labels.node }}"
+          description: Some of that node's figures are missing. The agent's page and log say why.
+          runbook: docs/alerts.md#gputallysourcedown
+
+      - alert: GputallyDataStale
+        # Not by the sample's age, which a skewed clock would falsify.
+        expr: |
+          gputally_build_info
+          unless on (job, instance, node) changes(gputally_last_sample_timestamp_seconds[5m]) > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "gputally takes no new samples on {{ $labels.node }}"
+          description: The agent answers scrapes, but its sampling has stalled.
+          runbook: docs/alerts.md#gputallydatastale
+
+      - alert: GputallyDriverReleasedTooLong
+        expr: gputally_driver_released == 1
+        for: 30m
+        labels:
+          severity: warning
+        annotations:
+          summary: "gputally has been off the driver of {{ $labels.node }} for 30 minutes"
+          description: A MIG change or a driver upgrade seems stuck, and use there is unmeasured.
+          runbook: docs/alerts.md#gputallydriverreleasedtoolong
+
+      - alert: GputallyLedgerNotSaving
+        expr: gputally_ledger_saving == 0
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "gputally cannot save its ledger on {{ $labels.node }}"
+          description: A restart of that agent would leave a gap in the bills.
+          runbook: docs/alerts.md#gputallyledgernotsaving

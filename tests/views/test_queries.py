@@ -1,0 +1,283 @@
+"""Every dashboard query and alert, on a real Prometheus that scrapes real agents.
+
+The job `demo` is the demo's four nodes. The job `troubled` has what the demo lacks.
+"""
+
+import contextlib
+import json
+import re
+import time
+import urllib.parse
+import urllib.request
+from collections import Counter
+
+import pytest
+
+from gputally.simulator.allocators import DevicePlugin
+from gputally.simulator.hardware import A100, GIB, L40S
+from gputally.simulator.node import SimNode
+from gputally.simulator.pods import SimPod
+from gputally.simulator.scenarios import SCENARIOS, Scenario
+from gputally.simulator.truth import truth
+from tests.support.agent import agent_in_thread
+from tests.support.prometheus import prometheus, scrape_job
+from tests.support.waiting import eventually
+from tests.views.grafana import BOARDS, RULES, expressions, filled, label_values, variables_of
+from tests.views.stand_ins import Server, snapshot_when_true
+
+pytestmark = pytest.mark.xdist_group("queries")
+
+KUBE_STATE = b"""
+kube_node_status_capacity{node="sim-mps",resource="nvidia_com_gpu"} 10
+kube_node_status_capacity{node="forgotten",resource="nvidia_com_mig_1g_10gb"} 7
+kube_node_status_capacity{node="no-gpus",resource="cpu"} 8
+"""
+COUNTED_SECONDS = "max_over_time({0}) - min_over_time({0})".format(
+    "gputally_ledger_timestamp_seconds[1h]"
+)
+HOG = {"node": "sim-time-slicing", "gpu": 0}
+UNMEASURED = {"job": "troubled", "node": "no-dcgm", "gpu": 0}
+# Where a panel has something to show, if not in the demo and on the memory hog's card.
+MEANT_FOR = {
+    "MIG layout": {"node": "sim-mig", "gpu": 1},
+    "Throttling": UNMEASURED,
+    "Xid errors": UNMEASURED,
+    "Sources that were down": UNMEASURED,
+    "Driver released": UNMEASURED,
+}
+
+
+class Site:
+    def __init__(self, stack, directory):
+        self.nodes = [stack.enter_context(Scenario(name)).node for name in SCENARIOS]
+        self.pods = {key: row for node in self.nodes for key, row in truth(node).items()}
+        self.cards = [card for node in self.nodes for card in node.cards]
+        agents = [stack.enter_context(agent_in_thread(node, 0.2)) for node in self.nodes]
+        self.faulty, released = _troubled_nodes(stack)
+        troubled = [
+            stack.enter_context(agent_in_thread(node, 0.2, dcgm_url=""))
+            for node in (self.faulty, released)
+        ]
+        for agent, node in zip(agents, self.nodes, strict=True):
+            snapshot_when_true(agent, node)
+        settled = time.time()  # what the ledger counts from here on is steady
+        for agent in agents:
+            eventually(lambda a=agent: (a.snapshot()["counters"]["as_of"] or 0) > settled + 1)
+        self.answer = 200, b"gputally_build_info 1\n"
+        mortal = stack.enter_context(Server(lambda _: self.answer))
+        kube_state = stack.enter_context(Server(lambda _: (200, KUBE_STATE)))
+        broken = stack.enter_context(Server(lambda _: (500, b"")))
+        jobs = (
+            scrape_job(*(each.port for each in agents), job_name="demo"),
+            scrape_job(*(each.port for each in troubled), job_name="troubled"),
+            scrape_job(mortal.port, job_name="mortal"),
+            scrape_job(kube_state.port, broken.port, job_name="not-ours"),
+        )
+        config = {"rule_files": [str(RULES)], "global": {"evaluation_interval": "1s"}}
+        self.server = stack.enter_context(prometheus(directory, *jobs, **config))
+        eventually(lambda: self.server.query('gputally_gpu_up{node="no-dcgm"}'))
+        self.faulty.cards[0].xids.append(79)
+        self.faulty.publish()
+        self.moment = eventually(self._good_moment)
+
+    def _good_moment(self):
+        """A time that every target has been scraped past, and at which no scrape had failed."""
+        ((_, moment),) = self.server.query("min(timestamp(up)) or vector(0)")
+        for expr, count in {
+            "up == 1": 8,
+            "gputally_source_up == 0": 1,
+            "gputally_driver_released == 1": 1,
+            "gputally_gpu_xid_errors_total": 1,
+            'gputally_container_compute_ratio{job="demo"}': len(self.pods),
+            f"{COUNTED_SECONDS} > 2": 6,
+        }.items():
+            assert len(self.server.query(expr, time=moment)) == count, expr
+        return moment
+
+    def ask(self, expr, now=False, **variables):
+        promql = filled(expr, **{"job": "demo"} | variables)
+        return self.server.query(promql, time=time.time() if now else self.moment)
+
+    def panel(self, board, title, column="", by=(), **variables):
+        """A lone value, or None; with `by`, a dict."""
+        (panel,) = (each for each in BOARDS[board]["panels"] if each["title"] == title)
+        rows = self.ask(expressions(panel)[column], **variables)
+        if by:
+            return {"/".join(labels[each] for each in by): value for labels, value in rows}
+        assert len(rows) <= 1
+        return rows[0][1] if rows else None
+
+    def total(self, field, namespace=None):
+        pods = (row for key, row in self.pods.items() if namespace in (None, key[0]))
+        return sum(getattr(row, field) for row in pods)
+
+
+def _troubled_nodes(stack):
+    node = stack.enter_context(SimNode("no-dcgm", [A100]))
+    card = node.cards[0]
+    busy, empty = card.slice_into("3g.40gb", "3g.40gb")
+    plugin = DevicePlugin(node)
+    node.start_process(plugin.give(SimPod("lab", "busy"), card, busy), 39 * GIB, 100)
+    plugin.give(SimPod("lab", "empty"), card, empty)
+    card.throttle_bits = 0x40
+    released = stack.enter_context(SimNode("released", [L40S]))
+    released.labels["nvidia.com/mig.config.state"] = "pending"
+    released.kubelet.stop()
+    return node, released
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    with contextlib.ExitStack() as stack:
+        yield Site(stack, tmp_path_factory.mktemp("prometheus"))
+
+
+@pytest.mark.parametrize("name", BOARDS)
+def test_every_variable_and_query_returns_data(site, name):
+    for variable in variables_of(BOARDS[name]).values():
+        if variable["type"] == "query":
+            series, label = label_values(variable)
+            query = urllib.parse.urlencode({"match[]": filled(series, **HOG)})
+            url = f"{site.server.url}/api/v1/label/{label}/values?{query}"
+            with urllib.request.urlopen(url) as answer:
+                assert json.load(answer)["data"], variable["name"]
+    for panel in BOARDS[name]["panels"]:
+        variables = MEANT_FOR.get(panel["title"], HOG)
+        label_sets = []
+        for target in panel["targets"]:
+            rows = site.ask(target["expr"], **variables)
+            assert rows, (panel["title"], target["refId"])
+            assert all(abs(value) < 1e15 for _, value in rows), panel["title"]
+            label_sets.append({label for labels, _ in rows for label in labels})
+            assert set(re.findall(r"{{(\w+)}}", target.get("legendFormat", ""))) <= label_sets[-1]
+        if panel["type"] == "table":  # Grafana merges the columns on their labels
+            columns = panel["transformations"][1]["options"]["indexByName"].keys()
+            assert all(each == label_sets[0] and each <= columns for each in label_sets)
+
+
+def test_the_fleet_equals_the_truth(site):
+    def fleet(*arguments, **options):
+        return site.panel("fleet", *arguments, **options)
+
+    pods = {"/".join(key): row for key, row in site.pods.items()}
+    who = {"by": ("namespace", "pod")}
+    assert fleet("Cards") == 13
+    assert fleet("Held") == pytest.approx(site.total("share"))
+    assert fleet("Busy") == pytest.approx(sum(card.busy for card in site.cards), abs=0.01)
+    assert fleet("Held, compute unknown") == 0
+    idle = {name: row.share for name, row in pods.items() if not row.compute}
+    assert len(idle) == 5
+    assert fleet("Idle holders", "Held", **who) == pytest.approx(idle)
+    assert fleet("Held but idle") == pytest.approx(sum(idle.values()))
+    assert fleet("Squatters") == 1
+    squatter, hog = "analytics/nightly-etl-k4x8q", "research/llm-finetune-k4x8q"
+    assert fleet("Use without an allocation", "Memory", **who) == {
+        squatter: pods[squatter].memory_used
+    }
+    assert fleet("Over their memory share", "Over by", **who) == {
+        hog: pods[hog].memory_used - pods[hog].memory_allocated
+    }
+    largest = Counter({name: row.memory_used for name, row in pods.items()}).most_common(10)
+    assert fleet("Top consumers of memory", "{{namespace}}/{{pod}}", **who) == dict(largest)
+    free = {"1g.10gb": 2, "2g.20gb": 1, "3g.40gb": 0, "7g.80gb": 0}
+    assert fleet("Free MIG instances", "Free", by=["mig_profile"]) == free
+    cards, used = Counter(), Counter()
+    for node in site.nodes:
+        for card in node.cards:
+            kind = f"{node.name.removeprefix('sim-')}/{card.model}"
+            cards[kind] += 1
+            used[kind] += card.used
+    assert fleet("By mode and model", "Cards", by=["sharing", "model"]) == cards
+    assert fleet("By mode and model", "Memory used", by=["sharing", "model"]) == used
+
+
+def test_a_tenants_hours_and_cost_equal_the_truth(site):
+    hours = {labels["node"]: seconds / 3600 for labels, seconds in site.ask(COUNTED_SECONDS)}
+
+    def expected(figure):
+        return sum(
+            figure(row) * hours[node.name]
+            for node in site.nodes
+            for (namespace, _), row in truth(node).items()
+            if namespace == "notebooks"
+        )
+
+    def tenant(title, **more):
+        return site.panel("tenant", title, tenant="notebooks", **more)
+
+    held = pytest.approx(expected(lambda row: row.share), rel=0.01)
+    assert tenant("GPU-hours held") == held
+    assert tenant("GPU-hours unmeasured") == pytest.approx(0, abs=1e-6)
+    unused = expected(lambda row: row.share - row.compute)
+    assert tenant("GPU-hours unused") == pytest.approx(unused, rel=0.01)
+    charged = tenant("GPU-hours charged")
+    assert charged == held  # its cards' claims fit, and it uses less than it holds
+    assert tenant("Cost at $price per GPU-hour", price=2.5) == pytest.approx(2.5 * charged)
+    assert 0 < tenant("Energy") < 0.4 * charged  # no card of theirs draws over 0.4 kW
+
+
+def test_a_tenants_workloads_equal_the_truth(site):
+    held = site.panel("tenant", "Workloads", "Held", by=["workload"], tenant="search")
+    assert held == pytest.approx({"ranker": 4 / 7, "reranker": 2 / 4, "embedder": 2 / 4 + 3 / 10})
+    busy = site.panel("tenant", "Compute: held against busy", "busy", tenant="search")
+    assert busy == pytest.approx(site.total("compute", "search"))
+    used = site.panel("tenant", "Memory: held against used", "used", tenant="search")
+    assert used == site.total("memory_used", "search")
+
+
+def test_a_cards_stack_adds_up_to_the_card(site):
+    where = {"node": "sim-time-slicing", "gpu": 5}
+    pods = site.panel("card", "Memory by pod", "{{namespace}}/{{pod}}", by=["pod"], **where)
+    others = site.panel("card", "Memory by pod", "({{owner}})", by=["owner"], **where)
+    card = site.cards[5]
+    assert sum(pods.values()) + sum(others.values()) == card.used
+    assert site.panel("card", "Memory used", **where) == pytest.approx(card.used / card.memory)
+    assert site.panel("card", "Busy", **where) == pytest.approx(card.busy)
+    assert site.panel("card", "Held", **where) == 0.75
+
+
+def test_unknown_compute_is_neither_zero_nor_idle(site):
+    def panel(*arguments, **options):
+        return site.panel(*arguments, **UNMEASURED, **options)
+
+    assert panel("tenant", "GPU-hours unmeasured") > 0
+    assert panel("fleet", "Held, compute unknown") == pytest.approx(3 / 7)
+    assert panel("fleet", "Idle holders", "Held", by=["pod"]).keys() == {"empty"}
+    assert panel("fleet", "Busy") is None
+    assert panel("fleet", "By mode and model", "Busy") is None
+    assert panel("tenant", "Compute: held against busy", "busy") is None
+    assert panel("tenant", "GPU-hours over the range", "Busy") is None
+    assert panel("tenant", "Pods", "Busy", by=["pod"]) == {"empty": 0}
+    assert panel("tenant", "Workloads", "Busy", by=["workload"]) == {"empty": 0}
+    assert panel("card", "Busy") is None
+    assert panel("card", "Compute by pod", "{{namespace}}/{{pod}}", by=["pod"]) == {"empty": 0}
+
+
+def test_health_counts_what_is_wrong(site):
+    def health(*arguments, **options):
+        return site.panel("health", *arguments, job=".+", **options)
+
+    assert health("Drivers released") == health("Sources down") == 1
+    assert (health("Agents"), health("Agents down"), health("Ledgers not saving")) == (7, 0, 0)
+    assert health("GPU nodes without an agent", "Devices", by=["node"]) == {"forgotten": 7}
+    site.answer = 500, b""
+    eventually(lambda: health("Agents down", now=True) == 1)
+
+
+def test_the_alerts_name_the_real_culprits(site):
+    def check():
+        active = site.ask('ALERTS{alertname!~"GputallyAgentDown|GputallyDataStale"}', now=True)
+        named = {(each["alertname"][8:], each.get("pod") or each["node"]) for each, _ in active}
+        idle = {("HeldButIdle", pod) for (_, pod), row in site.pods.items() if not row.compute}
+        assert named == idle | {
+            ("HeldButIdle", "empty"),
+            ("PodOverMemoryShare", "llm-finetune-k4x8q"),
+            ("PodNearMemoryLimit", "busy"),
+            ("UseWithoutAllocation", "nightly-etl-k4x8q"),
+            ("HardwareXid", "no-dcgm"),
+            ("AgentMissing", "forgotten"),
+            ("SourceDown", "released"),
+            ("DriverReleasedTooLong", "released"),
+        }
+
+    eventually(check)

@@ -1,0 +1,254 @@
+"""Each alert fires, and stays quiet on its nearest innocent case, under `promtool test rules`."""
+
+import json
+import re
+import subprocess
+
+import pytest
+import yaml
+
+from tests.support.programs import require
+from tests.views.grafana import ROOT, RULES
+
+GIB = 2**30
+ALERTS = {
+    rule["alert"]: rule
+    for group in yaml.safe_load(RULES.read_text())["groups"]
+    for rule in group["rules"]
+    if "alert" in rule
+}
+TARGET = {"job": "gputally", "instance": "n1"}
+CARD = {"gpu": "0", "gpu_uuid": "GPU-A"}
+
+
+def foreign(name, values, **labels):
+    """`values` is a constant, or promtool's notation with one step a minute."""
+    matchers = ",".join(f'{key}="{value}"' for key, value in labels.items())
+    values = values if isinstance(values, str) else f"{values}x300"
+    return [{"series": f"{name}{{{matchers}}}", "values": values}]
+
+
+def node(name, values, **labels):
+    return foreign(f"gputally_{name}", values, **TARGET | {"node": "n1"} | labels)
+
+
+def card(name, values, **labels):
+    return node(name, values, **CARD, **labels)
+
+
+def pod(name, sharing="time-slicing", container="main", more=None, **gauges):
+    labels = {"namespace": "a", "pod": name, "uid": name, "container": container}
+    labels |= CARD | {"sharing": sharing} | (more or {})
+    gauges = {"unallocated": 0} | gauges
+    return [s for gauge, v in gauges.items() for s in node(f"container_{gauge}", v, **labels)]
+
+
+def memory(used, given, **more):
+    return {"memory_used_bytes": used * GIB, "memory_allocated_bytes": given * GIB} | more
+
+
+def filled_to(gib):
+    return card("gpu_memory_used_bytes", gib * GIB) + card("gpu_memory_total_bytes", 40 * GIB)
+
+
+MIG = {"mig_uuid": "MIG-A", "mig_profile": "1g.10gb"}
+
+
+def instance(gib):
+    used = card("mig_memory_used_bytes", gib * GIB, **MIG)
+    return used + card("mig_memory_total_bytes", 10 * GIB, **MIG)
+
+
+def xid(code, values, up="1x300"):
+    return card("gpu_xid_errors_total", values, xid=code) + card("gpu_up", up)
+
+
+def unexplained(gib, apiserver=1):
+    memory = card("gpu_other_memory_bytes", gib * GIB, owner="unexplained")
+    return memory + node("source_up", apiserver, source="apiserver")
+
+
+def capacity(resource):
+    return foreign("kube_node_status_capacity", 4, node="n1", resource=resource)
+
+
+def sampled(values):
+    return node("build_info", 1) + node("last_sample_timestamp_seconds", values)
+
+
+HOG_AND_VICTIM = pod("hog", **memory(30, 10)) + pod("victim", **memory(8, 10))
+HOLDER = {"allocated_ratio": 0.25}
+# By alert: the minute to look at, then the cases that fire, then those that do not.
+CASES = {
+    "PodOverMemoryShare": (
+        3,
+        {
+            "a hog on a full card": HOG_AND_VICTIM + filled_to(38),
+            "a squatter on a full card": pod("hog", **memory(30, 0)) + filled_to(38),
+            "a hog on a shared instance": pod("hog", "mig", more=MIG, **memory(9, 5))
+            + instance(9.5)
+            + filled_to(10),
+        },
+        {
+            "a card with room": HOG_AND_VICTIM + filled_to(35),
+            "a full card, within its share": pod("big", **memory(39, 40)) + filled_to(39),
+            "a sidecar on its pod's share": pod("p", **memory(0, 10))
+            + pod("p", container="side", **memory(9, 0))
+            + filled_to(39),
+        },
+    ),
+    "PodNearMemoryLimit": (
+        8,
+        {
+            "mig": pod("p", "mig", more=MIG, processes=1) + instance(9.7),
+            "hami": pod("p", "hami", **memory(10, 10, hami_memory_used_bytes=9.7 * GIB)),
+            "hami without its count": pod("p", "hami", **memory(9.7, 10)),
+            "mps": pod("p", "mps", **memory(9.7, 10, processes=1)),
+        },
+        {
+            "mig with room": pod("p", "mig", more=MIG, processes=1) + instance(9.3),
+            "a bystander on a full instance": pod("p", "mig", more=MIG, processes=0) + instance(10),
+            "hami's own count": pod("p", "hami", **memory(9.7, 10, hami_memory_used_bytes=9 * GIB)),
+            "mps in two processes": pod("p", "mps", **memory(12, 10, processes=2)),
+            "an mps squatter": pod("p", "mps", **memory(1, 0, processes=1)),
+            "a share that nothing enforces": pod("p", **memory(9.9, 10, processes=1)),
+        },
+    ),
+    "UseWithoutAllocation": (
+        8,
+        {"a squatter": pod("p", unallocated=1)},
+        {"a holder": pod("p"), "for a moment": pod("p", unallocated="0x5 1x3")},
+    ),
+    "HeldButIdle": (
+        245,
+        {
+            "idle": pod("p", compute_ratio=0, **HOLDER),
+            "a blip": pod("p", compute_ratio="0x100 0.02 0x200", **HOLDER),
+        },
+        {
+            "unknown": pod("p", "mig", **HOLDER),
+            "unknown of late": pod("p", compute_ratio="0x240 stale", **HOLDER),
+            "one container unknown": pod("p", compute_ratio=0, **HOLDER)
+            + pod("p", container="side", **HOLDER),
+            "busy on another card": pod("p", compute_ratio=0, **HOLDER)
+            + pod("p", more={"gpu_uuid": "GPU-B"}, compute_ratio=0.2, **HOLDER),
+            "a burst each hour": pod("p", compute_ratio="0x57 1 1 " * 5, **HOLDER),
+            "not for long": pod("p", compute_ratio="0.2x60 0x240", **HOLDER),
+            "holding nothing": pod("p", compute_ratio=0, allocated_ratio=0),
+        },
+    ),
+    "HardwareXid": (
+        60,
+        {
+            "the first": xid(79, "_x55 1x20"),
+            "another": xid(48, "1x55 2x20"),
+            "the first since a restart": xid(79, "1x10 stale _x44 1x20"),
+        },
+        {
+            "an application's fault": xid(31, "_x55 1x20"),
+            "an old one": xid(79, "_x30 1x50"),
+            "an old one, after an outage": xid(79, *["1x20 stale _x34 1x20"] * 2),
+        },
+    ),
+    "CardLost": (3, {"lost": card("gpu_up", 0)}, {"one bad sample": card("gpu_up", "1 1 1 0 1")}),
+    "UnexplainedMemory": (
+        20,
+        {"3 GiB": unexplained(3)},
+        {"the driver's own": unexplained(0.1), "pods unknown": unexplained(3, apiserver=0)},
+    ),
+    "AgentDown": (
+        10,
+        {
+            "never up": foreign("up", 0, **TARGET),
+            "under another job": foreign("up", "1 0x20", job="pods", instance="n1")
+            + node("build_info", "1 stale", job="pods"),
+        },
+        {
+            "a restart": foreign("up", "1x8 0 0 1", **TARGET),
+            "another exporter": foreign("up", 0, job="pods", instance="n1"),
+        },
+    ),
+    "AgentMissing": (
+        35,
+        {"no agent": capacity("nvidia_com_gpu_shared")},
+        {
+            "an agent": capacity("nvidia_com_gpu") + node("build_info", 1),
+            "an agent that is down": capacity("nvidia_com_gpu") + foreign("up", 0, **TARGET),
+            "no GPU": capacity("cpu"),
+        },
+    ),
+    "SourceDown": (
+        8,
+        {"down": node("source_up", 0, source="nvml")},
+        {"a kubelet restart": node("source_up", "1x6 0 0 1", source="kubelet")},
+    ),
+    "DataStale": (
+        15,
+        {"stalled": sampled("0 60 120x20"), "never sampled": node("build_info", 1)},
+        {"a skewed clock": sampled("-9000+60x20"), "down": node("build_info", "1 1 stale")},
+    ),
+    "DriverReleasedTooLong": (
+        35,
+        {"stuck": node("driver_released", 1)},
+        {"an upgrade": node("driver_released", "0x15 1x25")},
+    ),
+    "LedgerNotSaving": (
+        20,
+        {"a full disk": node("ledger_saving", 0)},
+        {"for a while": node("ledger_saving", "1x10 0x15")},
+    ),
+}
+
+
+def promtool_test(directory, tests):
+    require("promtool")
+    file = directory / "tests.json"
+    file.write_text(json.dumps({"rule_files": [str(RULES)], "tests": tests}))
+    result = subprocess.run(["promtool", "test", "rules", file], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("alert", [name.removeprefix("Gputally") for name in ALERTS])
+def test_it_fires_only_when_it_should(alert, tmp_path):
+    minute, guilty, innocent = CASES[alert]
+    assert guilty
+    assert innocent
+    firing = f'count(ALERTS{{alertname="Gputally{alert}", alertstate="firing"}})'
+    tests = [
+        {
+            "name": name,
+            "interval": "1m",
+            "input_series": series,
+            "promql_expr_test": [{"expr": firing, "eval_time": f"{minute}m", "exp_samples": found}],
+        }
+        for cases, found in ((guilty, [{"labels": "{}", "value": 1}]), (innocent, []))
+        for name, series in cases.items()
+    ]
+    promtool_test(tmp_path, tests)
+
+
+def test_the_page_names_the_culprit(tmp_path):
+    who = {"node": "n1", "namespace": "a", "pod": "hog", "uid": "hog", "sharing": "time-slicing"}
+    alert = {
+        "exp_labels": TARGET | CARD | who | {"severity": "warning"},
+        "exp_annotations": {
+            "summary": "a/hog is over its memory share on a nearly full GPU",
+            "description": "It uses 20GiB more than it was given on GPU 0 of n1, "
+            "so its neighbours may run out of memory.",
+            "runbook": "docs/alerts.md#gputallypodovermemoryshare",
+        },
+    }
+    check = {"alertname": "GputallyPodOverMemoryShare", "eval_time": "3m", "exp_alerts": [alert]}
+    series = HOG_AND_VICTIM + filled_to(38)
+    promtool_test(
+        tmp_path, [{"interval": "1m", "input_series": series, "alert_rule_test": [check]}]
+    )
+
+
+def test_each_alert_has_a_runbook_section():
+    sections = re.findall(r"^### (\w+)$", (ROOT / "docs/alerts.md").read_text(), re.MULTILINE)
+    assert sections == list(ALERTS)
+    for name, rule in ALERTS.items():
+        assert rule["annotations"]["runbook"] == f"docs/alerts.md#{name.lower()}"
+        assert rule["annotations"].keys() == {"summary", "description", "runbook"}
+        assert rule["labels"]["severity"] in ("critical", "warning", "info")
