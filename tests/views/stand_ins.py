@@ -57,6 +57,7 @@ class Server:
                 pass
 
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        self._server.socket.listen(128)
         self._server.handle_error = lambda *_: None  # clients hang up on purpose
         if tls:
             self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
@@ -73,7 +74,9 @@ class Server:
 
 
 class FakeCluster(Server):
-    """Lists pods, three to a page, and proxies to agents. Contexts: `research` and `plain`."""
+    """Lists pods, and proxies to agents. Its kubeconfig's contexts are `research` and `plain`."""
+
+    page_size = 3
 
     def __init__(self, kubeconfig):
         super().__init__(self._answer)
@@ -123,8 +126,9 @@ class FakeCluster(Server):
             and namespace in (None, each["metadata"]["namespace"])
         ]
         start = int(query.get("continue", 0))
-        rest = {"continue": str(start + 3)} if pods[start + 3 :] else {}
-        return 200, json.dumps({"items": pods[start : start + 3], "metadata": rest}).encode()
+        end = start + self.page_size
+        rest = {"continue": str(end)} if pods[end:] else {}
+        return 200, json.dumps({"items": pods[start:end], "metadata": rest}).encode()
 
 
 def changed(snapshot, pod, **fields):

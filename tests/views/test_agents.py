@@ -69,6 +69,7 @@ def test_silence_points_to_a_network_policy(gputally, fake_cluster, stack):
     fake_cluster.answers["sim-mig"] = lambda _: (over.wait(), (200, b""))[1]
     result = gputally("top", "--node=sim-mig", "--request-timeout=3s")
     assert "gave no answer in 3 s; a NetworkPolicy" in result.stderr
+    assert "No pod holds or uses a GPU on the nodes that were read" in result.stderr
 
 
 def test_tls_is_found_by_trying(gputally, fake_cluster):

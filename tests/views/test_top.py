@@ -92,6 +92,7 @@ def test_idle_and_sorting(items, demo):
         ("compute", lambda true: true.compute),
         ("held", lambda true: true.share),
         ("unused", lambda true: true.share - true.compute),
+        ("over", lambda true: true.memory_used - true.memory_allocated),
     ]:
         rows = [each for each in items("-A", "--sort-by", key) if each["pod"]]
         figures = [figure(demo.truth[each["namespace"], each["pod"]]) for each in rows]

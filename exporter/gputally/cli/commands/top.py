@@ -23,9 +23,9 @@ from gputally.cli.running import run_until_signal
 @click.option(
     "--sort-by",
     type=click.Choice(
-        ["node", "name", "memory", "compute", "held", "unused"], case_sensitive=False
+        ["node", "name", "memory", "compute", "held", "unused", "over"], case_sensitive=False
     ),
-    help="Figures sort with the largest first. unused is held minus compute.",
+    help="Largest first. unused is compute held minus busy; over is memory used minus held.",
 )
 @click.option("-o", "--output", type=click.Choice(["wide", "json"], case_sensitive=False))
 @click.option("--no-headers", is_flag=True, help="Rows only, each with its node.")

@@ -230,10 +230,8 @@ def _most_first(figure: float | None) -> tuple[bool, float]:
     return figure is None, -(figure or 0)
 
 
-def _unused(row: Row) -> float | None:
-    if row.compute_ratio is None or row.allocated_ratio is None:
-        return None
-    return row.allocated_ratio - row.compute_ratio
+def _minus(one: float | None, other: float | None) -> float | None:
+    return None if one is None or other is None else one - other
 
 
 _ORDERS: dict[str, Callable[[Row], Any]] = {
@@ -242,5 +240,6 @@ _ORDERS: dict[str, Callable[[Row], Any]] = {
     "memory": lambda row: _most_first(row.memory_used_bytes),
     "compute": lambda row: _most_first(row.compute_ratio),
     "held": lambda row: _most_first(row.allocated_ratio),
-    "unused": lambda row: _most_first(_unused(row)),
+    "unused": lambda row: _most_first(_minus(row.allocated_ratio, row.compute_ratio)),
+    "over": lambda row: _most_first(_minus(row.memory_used_bytes, row.memory_allocated_bytes)),
 }

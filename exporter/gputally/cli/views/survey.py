@@ -141,5 +141,6 @@ class Survey:
             matching = f" with {self.selector}" if self.selector else ""
             namespace = self.selection.namespace
             where = f" in namespace {namespace}; -A looks in all" if namespace else ""
-            messages.append(plain(f"{what}{matching}{where}."))
+            seen = " on the nodes that were read" if result.unreachable else ""
+            messages.append(plain(f"{what}{matching}{seen}{where}."))
         return messages

@@ -111,16 +111,21 @@ def _narrow(selection: Selection, with_node: bool) -> list[Column]:
             gib(row.memory_used_bytes), gib(_memory_bound(row, by)), _memory_bound(row, by) != 0
         ),
         is_number=True,
-        gauge=lambda row: Gauge(row.memory_used_bytes, _memory_bound(row, by), "bold red"),
+        gauge=lambda row: _gauge(row, row.memory_used_bytes, _memory_bound(row, by), "bold red"),
     )
     compute = Column(
         "COMPUTE ",
         lambda row: _against(_busy(row), cards(row.allocated_ratio), row.allocated_ratio != 0),
         is_number=True,
         # Taking time that no one else wants does no harm, so this excess is not red.
-        gauge=lambda row: Gauge(row.compute_ratio, row.allocated_ratio, "cyan"),
+        gauge=lambda row: _gauge(row, row.compute_ratio, row.allocated_ratio, "cyan"),
     )
     return [*names[by], memory, compute]
+
+
+def _gauge(row: Row, used: float | None, held: float | None, excess_style: str) -> Gauge:
+    """The host has no share to be measured against."""
+    return Gauge(used, None if row.owner else held, excess_style)
 
 
 def _name(heading: str, cell: Callable[[Row], str | Text]) -> Column:
