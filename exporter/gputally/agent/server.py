@@ -9,11 +9,14 @@ import msgspec
 from aiohttp import web
 
 from gputally.agent import exposition, page
+from gputally.agent.access import Access
+from gputally.agent.listener import Listener, bound
 from gputally.agent.loop import Agent
-from gputally.files import InputError
+from gputally.agent.web_config import WebConfig
 from gputally.model.snapshot import Snapshot, SnapshotReply
 
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_MAX_HEADERS = 64
 
 
 class _Rendered:
@@ -44,7 +47,7 @@ def _as_json(snapshots: list[Snapshot]) -> bytes:
     return msgspec.json.encode(SnapshotReply(tuple(snapshots)))
 
 
-def application(agents: Sequence[Agent]) -> web.Application:
+def application(agents: Sequence[Agent], config: WebConfig) -> web.Application:
     async def healthy(_: web.Request) -> web.Response:
         return web.Response(text="ok\n")
 
@@ -53,7 +56,7 @@ def application(agents: Sequence[Agent]) -> web.Application:
             return web.Response(status=503, text=f"{reason}\n")
         return web.Response(text="ok\n")
 
-    app = web.Application()
+    app = web.Application(middlewares=[Access(config).guard])
     app.router.add_get("/metrics", _Rendered(agents, exposition.render, _METRICS_TYPE).handle)
     app.router.add_get("/api/v1/snapshot", _Rendered(agents, _as_json, "application/json").handle)
     app.router.add_get("/healthz", healthy)
@@ -63,21 +66,24 @@ def application(agents: Sequence[Agent]) -> web.Application:
 
 
 @contextlib.asynccontextmanager
-async def serving(agents: Sequence[Agent], host: str, port: int) -> AsyncIterator[int]:
+async def serving(
+    agents: Sequence[Agent], host: str, port: int, config: WebConfig | None = None
+) -> AsyncIterator[int]:
     """Run the agents and their server for the length of the block. Yields the port."""
-    runner = web.AppRunner(application(agents), access_log=None, shutdown_timeout=1)
+    config = config or WebConfig()
+    runner = web.AppRunner(
+        application(agents, config), access_log=None, shutdown_timeout=1, max_headers=_MAX_HEADERS
+    )
     await runner.setup()
+    assert runner.server is not None
+    listener = Listener(runner.server, config)
     try:
-        try:
-            await web.TCPSite(runner, host or None, port).start()
-        except OSError as error:
-            raise InputError(
-                f"--listen: cannot listen on {host}:{port} ({error.strerror}); choose another"
-            ) from error
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(agent.run()) for agent in agents]
-            yield runner.addresses[0][1]
-            for task in tasks:
-                task.cancel()
+        with bound(host, port) as sockets:
+            async with asyncio.TaskGroup() as group:
+                tasks = [group.create_task(agent.run()) for agent in agents]
+                tasks += [group.create_task(listener.accept_from(each)) for each in sockets]
+                yield sockets[0].getsockname()[1]
+                for task in tasks:
+                    task.cancel()
     finally:
         await runner.cleanup()
