@@ -1,0 +1,208 @@
+# docs/install.md explains these, and examples/ has a file for each common platform.
+
+image:
+  # No image is published: build one, push it, and name it here.
+  repository: gputally
+  tag: ""  # the chart's appVersion if empty
+  digest: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+fullnameOverride: ""
+
+port: 10180
+interval: 5s  # between samples, up to 10s
+# The agent's config file: tenants, pod labels and resource names. See docs/configuration.md.
+config: {}
+# This node's dcgm-exporter, for MIG activity on A100 and A30. $(NODE_IP) is the node's address.
+dcgmUrl: ""
+
+# TLS, client certificates and basic auth.
+web:
+  config: {}  # in Prometheus's web config format
+  existingSecret: ""  # instead of config: a Secret with the key web-config.yaml
+  tlsSecret: ""  # a kubernetes.io/tls Secret, mounted at /etc/gputally/tls; turns HTTPS on
+
+# Directories of the node. Only the state directory is writable.
+kubeletRoot: /var/lib/kubelet
+stateDirectory: /var/lib/gputally
+# Where libnvidia-ml.so.1 is, on nodes whose container runtime does not inject it.
+driverDirectories: []
+hami:
+  enabled: false
+  cacheDirectory: /usr/local/vgpu/containers
+  lockDirectory: /tmp/hami
+volcano:
+  enabled: false
+  cacheDirectory: /usr/local/vgpu/vgpu/containers  # /tmp/vgpu/containers up to plugin 1.11
+
+runtimeClassName: ""
+# With no runtimeClassName, use the class nvidia if the cluster has it. `helm template` cannot tell.
+detectRuntimeClass: true
+
+podSecurityContext:
+  seccompProfile:
+    type: RuntimeDefault
+securityContext:
+  runAsUser: 0  # only root may open the kubelet's socket
+  readOnlyRootFilesystem: true
+  allowPrivilegeEscalation: false
+  capabilities:
+    drop: [ALL]
+    add: [SYS_ADMIN]  # to list the processes of MIG instances
+openshift:
+  enabled: false  # a SecurityContextConstraints for the agent's account alone
+
+# No CPU limit: a throttled agent would be late to let go of the driver.
+resources:
+  requests:
+    cpu: 20m
+    memory: 96Mi
+  limits:
+    memory: 256Mi
+
+nodeSelector: {}
+# Any one of these labels marks a GPU node. Set it to null to go by nodeSelector alone.
+affinity:
+  nodeAffinity:
+    requiredDuringSchedulingIgnoredDuringExecution:
+      nodeSelectorTerms:
+        - matchExpressions:  # the GPU Operator, or by hand
+            - {key: nvidia.com/gpu.present, operator: In, values: ["true"]}
+        - matchExpressions:  # Node Feature Discovery, in its three forms
+            - {key: feature.node.kubernetes.io/pci-10de.present, operator: In, values: ["true"]}
+        - matchExpressions:
+            - {key: feature.node.kubernetes.io/pci-0300_10de.present, operator: In, values: ["true"]}
+        - matchExpressions:
+            - {key: feature.node.kubernetes.io/pci-0302_10de.present, operator: In, values: ["true"]}
+        - matchExpressions:  # GKE
+            - {key: cloud.google.com/gke-accelerator, operator: Exists}
+        - matchExpressions:  # AKS
+            - {key: kubernetes.azure.com/accelerator, operator: In, values: [nvidia]}
+        - matchExpressions:  # Karpenter on AWS
+            - {key: karpenter.k8s.aws/instance-gpu-manufacturer, operator: In, values: [nvidia]}
+        - matchExpressions:  # HAMi
+            - {key: gpu, operator: In, values: ["on"]}
+tolerations:
+  - {operator: Exists, effect: NoSchedule}
+priorityClassName: ""
+podLabels: {}
+podAnnotations: {}
+
+# There is no surge: two agents on a node would count its time twice.
+updateStrategy:
+  type: RollingUpdate
+  rollingUpdate:
+    maxUnavailable: 10%
+livenessProbe:
+  initialDelaySeconds: 10
+  periodSeconds: 20
+  timeoutSeconds: 10
+  failureThreshold: 6
+readinessProbe:
+  periodSeconds: 10
+  timeoutSeconds: 5
+
+extraArgs: []
+extraEnv: []
+extraVolumes: []
+extraVolumeMounts: []
+
+rbac:
+  create: true
+serviceAccount:
+  create: true
+  name: ""
+  annotations: {}
+
+# For the Prometheus Operator; enable one at most. kube-prometheus-stack ignores a monitor that
+# lacks the label `release: <its release name>`.
+podMonitor:
+  enabled: false
+  namespace: ""
+  labels: {}
+  interval: 30s
+  scrapeTimeout: ""
+  tlsConfig: {}
+  basicAuth: {}
+  relabelings: []
+  metricRelabelings: []
+serviceMonitor:
+  enabled: false
+  namespace: ""
+  labels: {}
+  interval: 30s
+  scrapeTimeout: ""
+  tlsConfig: {}
+  basicAuth: {}
+  relabelings: []
+  metricRelabelings: []
+service:
+  enabled: false  # headless; the ServiceMonitor brings it too
+
+networkPolicy:
+  enabled: false
+  # Who may reach the agent. An empty list admits everyone. `gputally top` comes from the API
+  # server's address, so add an ipBlock for it.
+  from:
+    - namespaceSelector:
+        matchLabels:
+          kubernetes.io/metadata.name: monitoring
+  egress:
+    - ports:
+        - {port: 443, protocol: TCP}  # the API server
+        - {port: 6443, protocol: TCP}
+        - {port: 9400, protocol: TCP}  # dcgm-exporter
+        - {port: 53, protocol: UDP}
+        - {port: 53, protocol: TCP}
+
+# ConfigMaps for Grafana's sidecar. See docs/dashboards.md.
+dashboards:
+  enabled: false
+  namespace: ""
+  labels:
+    grafana_dashboard: "1"
+  annotations: {}
+
+# The recording rules and alerts, for the Prometheus Operator. See docs/alerts.md.
+prometheusRule:
+  enabled: false
+  namespace: ""
+  labels: {}
+  alertLabels: {}
+  disabled: []
+  runbookUrl: ""
+
+# The ClusterRole that `gputally top` and `gputally explain` need. See docs/top.md.
+viewer:
+  create: true
+  subjects: []  # to bind it to in this namespace, such as {kind: Group, name: ml-team}
+
+# The ClusterRole that `gputally sharing` needs. It is for administrators: see docs/sharing.md.
+sharing:
+  createRole: false
+  subjects: []  # to bind it to, such as {kind: Group, name: gpu-admins}
+
+# A CronJob that stores each closed day, since Prometheus forgets them. See docs/chargeback.md.
+archive:
+  enabled: false
+  prometheusUrl: ""
+  selector: ""  # such as cluster="eu-1"
+  timezone: UTC  # where days begin; it cannot change once a day is stored
+  schedule: "30 3 * * *"
+  lookback: 14d  # each run stores the days in it that are missing
+  persistence:
+    existingClaim: ""
+    storageClassName: ""
+    size: 10Gi
+  resources:
+    requests:
+      cpu: 100m
+      memory: 256Mi
+    limits:
+      memory: 1Gi
+  nodeSelector: {}
+  tolerations: []
+  extraArgs: []
+  extraEnv: []
+  extraVolumes: []
+  extraVolumeMounts: []

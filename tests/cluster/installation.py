@@ -1,0 +1,168 @@
+"""The chart installed on the one-node cluster, and the pods that tests run beside it."""
+
+import json
+import subprocess
+
+from tests.cluster import gpus, image
+from tests.cluster.node import Node
+from tests.support.agent import GPUTALLY, AgentClient
+from tests.support.waiting import eventually
+
+CHART = image.ROOT / "deploy/helm/gputally"
+AGENTS = "--selector=app.kubernetes.io/name=gputally,app.kubernetes.io/component=agent"
+SIMULATED_DRIVER = {
+    "extraEnv": [
+        {
+            "name": "GPUTALLY_NVML_LIBRARY",
+            "value": f"python:gputally.simulator.driver:{gpus.DIRECTORY}/driver.state",
+        }
+    ],
+    "extraVolumes": [{"name": "gpus", "hostPath": {"path": gpus.DIRECTORY}}],
+    "extraVolumeMounts": [{"name": "gpus", "mountPath": gpus.DIRECTORY, "readOnly": True}],
+}
+VALUES = SIMULATED_DRIVER | {
+    "image": {"repository": image.REPOSITORY, "tag": image.TAG, "pullPolicy": "Never"},
+    "interval": "500ms",
+    "readinessProbe": {"periodSeconds": 1},
+}
+_WORKLOAD = "gputally.test/workload"
+
+
+class Cluster(Node):
+    namespace = "gpu-metrics"  # not the default one, which the chart must not depend on
+    release = "gputally"
+    gpus = None
+
+    def set_up(self, archive):
+        with archive.open() as file:
+            self.run("ctr", "-n", "k8s.io", "images", "import", "-", stdin=file)
+        self.gpus = gpus.Gpus(self)
+        self.gpus.reset()
+        self.patch(labels=gpus.LABELS, annotations=self.gpus.hami_annotations())
+        # HAMi's scheduler extender accounts for these; here the real scheduler does.
+        capacity = {"nvidia.com/gpumem": "46068", "nvidia.com/gpucores": "100"}
+        status = json.dumps({"status": {"capacity": capacity}})
+        self.kubectl("patch", "node", self.name, "--subresource=status", f"--patch={status}")
+        self._found = self.get("node", self.name)["metadata"]
+        self._namespaces = set()
+        self.install()
+
+    def down(self):
+        if self.gpus:
+            self.gpus.close()
+        super().down()
+
+    def reset(self):
+        """Undo what a test did to its pods, the node, the GPUs and the release."""
+        selector = f"--selector={_WORKLOAD}"
+        self.kubectl("delete", "pods", "--all-namespaces", selector, "--now")
+        node = self.get("node", self.name)
+        self.patch(
+            **{
+                part: dict.fromkeys(node["metadata"][part]) | self._found[part]
+                for part in ("labels", "annotations")
+            }
+        )
+        if node["spec"].get("unschedulable"):
+            self.kubectl("uncordon", self.name)
+        self.gpus.reset()
+        if self._changed:
+            self.install()
+
+    def helm(self, *arguments, **options):
+        self._changed = True
+        where = f"--namespace={self.namespace}"
+        return image.run("helm", *arguments, where, env=self.environment, **options)
+
+    def install(self, *examples, **values):
+        """Install or upgrade, with these files of examples/ (HAMi's by default) and values."""
+        files = [f"--values={CHART}/examples/{name}.yaml" for name in examples or ["hami"]]
+        command = "upgrade", "--install", "--create-namespace", self.release, CHART
+        self.helm(*command, *files, "--values=-", input=json.dumps(VALUES | values))
+        self._changed = bool(examples or values)
+        daemonset = f"daemonset/{self.release}", f"--namespace={self.namespace}"
+        self.kubectl("rollout", "status", *daemonset, "--timeout=120s")
+
+    def agent_pod(self):
+        """The agent's pod, once there is exactly one and it runs."""
+
+        def find():
+            pods = self.get("pods", "--all-namespaces", AGENTS)["items"]
+            assert len(pods) == 1, pods
+            assert "deletionTimestamp" not in pods[0]["metadata"]
+            assert "running" in pods[0]["status"]["containerStatuses"][0]["state"], pods[0]
+            return pods[0]
+
+        return eventually(find)
+
+    def agent(self):
+        """A client of the agent's present pod."""
+        client = AgentClient(10180)
+        client.url = f"http://{self.agent_pod()['status']['podIP']}:{client.port}"
+        eventually(lambda: client.get("/healthz"))
+        return client
+
+    def gputally(self, *arguments, **options):
+        """Run the command as the administrator. Returns the CompletedProcess."""
+        options = {"env": self.environment, "timeout": 200} | options
+        return subprocess.run([*GPUTALLY, *arguments], capture_output=True, text=True, **options)
+
+    def create_pod(self, namespace, name, limits=None, *, metadata=None, **spec):
+        """A sleeping pod, for the real scheduler to place. `spec` overrides its fields."""
+        if namespace not in self._namespaces:
+            self._namespaces.add(namespace)
+            self.apply(
+                {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": namespace}},
+            )
+            eventually(lambda: self.get("serviceaccount", "default", f"--namespace={namespace}"))
+        container = {"name": "main", "image": "localhost/busybox:1", "imagePullPolicy": "Never"}
+        container["resources"] = {"limits": limits or {}}
+        metadata = {"name": name, "namespace": namespace, **(metadata or {})}
+        metadata["labels"] = {_WORKLOAD: "", **metadata.get("labels", {})}
+        spec = {"containers": [container], "terminationGracePeriodSeconds": 0, **spec}
+        self.apply({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
+        return Pod(self, namespace, name)
+
+    def restart_kubelet(self):
+        socket = self.path("/var/lib/kubelet/device-plugins/kubelet.sock")
+        before = socket.stat().st_ctime_ns
+        self.run("sh", "-c", f"kill $(cat {self.state}/kubelet.pid)")
+        eventually(lambda: socket.stat().st_ctime_ns != before)
+        self.gpus.advertise(self.gpus.advertised(), again=True)
+
+
+class Pod:
+    def __init__(self, cluster, namespace, name):
+        self._cluster, self.namespace, self.name = cluster, namespace, name
+        self._processes = []
+
+    def get(self):
+        return self._cluster.get("pod", self.name, f"--namespace={self.namespace}")
+
+    def pid(self):
+        """Of its first container, once that runs."""
+
+        def find():
+            status = self.get()["status"]["containerStatuses"][0]
+            assert "running" in status["state"], status
+            return self._cluster.pids(status["containerID"].rpartition("/")[2])[0]
+
+        return eventually(find)
+
+    def use(self, memory, busy=0, device=None):
+        """Have the driver list its real PID; by default on the first device that it was given."""
+        pid = self.pid()
+        if device is None:
+            path = self._cluster.path(f"/proc/{pid}/environ")
+            variables = eventually(lambda: path.read_text().partition("DEVICE_IDS=")[2])
+            device = variables.partition("\0")[0].partition(",")[0]
+        self._processes.append(self._cluster.gpus.start_process(pid, device, memory, busy))
+        return self._processes[-1]
+
+    def stop_using(self):
+        while self._processes:
+            self._cluster.gpus.stop_process(self._processes.pop())
+
+    def delete(self):
+        self.stop_using()
+        self._cluster.kubectl("delete", "pod", self.name, f"--namespace={self.namespace}", "--now")
