@@ -9,6 +9,7 @@ import ssl
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from urllib.parse import quote
 
 import bcrypt
 import pytest
@@ -124,6 +125,12 @@ def test_prometheus_scrapes_with_a_certificate_and_a_password(serve, pki):
         server.status(tls=False)
     assert [server.status(path) for path in ("/healthz", "/readyz")] == [200, 200]
     assert "Traceback" not in server.log.read_text()
+
+    top = ["top", f"--agent=https://prometheus:{quote(PASSWORD)}@127.0.0.1:{server.port}"]
+    top += "--by=gpu", f"--agent-ca={pki}/ca.crt"
+    assert "pass --agent-cert" in CliRunner().invoke(main, top).stderr
+    top += f"--agent-cert={pki}/scraper.crt", f"--agent-key={pki}/scraper.key"
+    assert "A100" in CliRunner().invoke(main, top).stdout
 
 
 def test_only_the_right_password_of_the_right_user_passes(serve):

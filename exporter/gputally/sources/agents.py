@@ -25,6 +25,7 @@ MAX_REPLY_BYTES = 32 * 2**20
 _ROUTE = "/api/v1/snapshot"
 _AT_ONCE = 64
 _PODS_PER_PAGE = 250
+_CREDENTIALS = {401: "a password", 403: "a client certificate"}
 
 
 class AgentsError(InputError):
@@ -139,6 +140,8 @@ class OneAgent(_Reader):
             raise AgentsError(f"it hung up, so it may want {fix}") from error
         if answer.status == 401:
             raise AgentsError("it wants another password; write the URL as http://USER:PASS@HOST")
+        if answer.status == 403:
+            raise AgentsError("it wants a client certificate that it allows; pass --agent-cert")
         return answer
 
 
@@ -239,11 +242,11 @@ class ClusterAgents(_Reader):
         for scheme in ("https", "http") if pod.probed_with_tls else ("http", "https"):
             answer = await self._proxy(pod, scheme)
             message = answer.api_message()
-            if answer.status == 401 and message is None:
+            if message is None and (wanted := _CREDENTIALS.get(answer.status)):
                 raise AgentsError(
-                    f"agent {name} wants a password, which the pod proxy cannot carry; use --agent"
+                    f"agent {name} wants {wanted}, which the pod proxy cannot carry; use --agent"
                 )
-            if answer.status == 403 and message is not None:
+            if answer.status == 403:
                 raise AgentsError(
                     f"you may not get pods/proxy in {pod.namespace}; "
                     "ask for the ClusterRole gputally-viewer"

@@ -1,0 +1,65 @@
+"""The chart's dashboards, rules and viewer role."""
+
+import json
+import subprocess
+
+import pytest
+import yaml
+
+from tests.support.programs import require
+from tests.views.grafana import BOARDS, ROOT, RULES
+
+
+def render(template, **values):
+    require("helm")
+    command = ["helm", "template", "gputally", ROOT / "deploy/helm/gputally", "--namespace=gpus"]
+    result = subprocess.run(
+        [*command, f"--show-only=templates/{template}.yaml", "--values=-"],
+        input=json.dumps(values),
+        capture_output=True,
+        text=True,
+    )
+    if result.returncode:
+        raise ValueError(result.stderr)
+    return list(filter(None, yaml.safe_load_all(result.stdout)))
+
+
+def test_each_dashboard_is_a_sidecar_configmap():
+    values = {"enabled": True, "namespace": "grafana", "annotations": {"grafana_folder": "GPUs"}}
+    maps = render("dashboards", dashboards=values)
+    shipped = {name: json.loads(text) for each in maps for name, text in each["data"].items()}
+    assert shipped == {f"gputally-{name}.json": board for name, board in BOARDS.items()}
+    for metadata in (each["metadata"] for each in maps):
+        assert (metadata["namespace"], metadata["labels"]["grafana_dashboard"]) == ("grafana", "1")
+        assert metadata["annotations"] == values["annotations"]
+
+
+def test_the_prometheusrule_is_the_plain_file():
+    (rule,) = render("prometheusrule", prometheusRule={"enabled": True, "labels": {"release": "k"}})
+    assert rule["spec"] == yaml.safe_load(RULES.read_text())
+    assert (rule["metadata"]["namespace"], rule["metadata"]["labels"]["release"]) == ("gpus", "k")
+
+
+def test_alerts_can_be_labelled_linked_and_left_out():
+    hardware = ["GputallyHardwareXid", "GputallyCardLost", "GputallyUnexplainedMemory"]
+    values = {
+        "enabled": True,
+        "alertLabels": {"team": "ml"},
+        "runbookUrl": "https://docs.example/a",
+    }
+    (rule,) = render("prometheusrule", prometheusRule=values | {"disabled": hardware})
+    assert [each["name"] for each in rule["spec"]["groups"]] == ["gputally.usage", "gputally.agent"]
+    alert = rule["spec"]["groups"][1]["rules"][0]
+    assert alert["labels"] == {"severity": "warning", "team": "ml"}
+    assert alert["annotations"]["runbook_url"] == "https://docs.example/a#gputallyagentdown"
+    with pytest.raises(ValueError, match="there is no alert CardLost; choose from Gputally"):
+        render("prometheusrule", prometheusRule=values | {"disabled": ["CardLost"]})
+
+
+def test_viewers_are_bound_in_the_agents_namespace_only():
+    subjects = [{"kind": "Group", "name": "ml"}]
+    role, binding = render("viewer-rbac", viewer={"subjects": subjects})
+    plain = yaml.safe_load((ROOT / "deploy/rbac/viewer.yaml").read_text())
+    assert (role["rules"], role["metadata"]["name"]) == (plain["rules"], plain["metadata"]["name"])
+    assert (binding["kind"], binding["metadata"]["namespace"]) == ("RoleBinding", "gpus")
+    assert (binding["subjects"], binding["roleRef"]["name"]) == (subjects, "gputally-viewer")
