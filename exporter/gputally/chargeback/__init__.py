@@ -1,0 +1,1 @@
+"""Ledger counters become a priced report. Times are Unix milliseconds throughout."""

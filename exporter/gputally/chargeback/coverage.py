@@ -1,0 +1,254 @@
+"""How much of a period the figures speak for, and where they do not."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gputally.chargeback.period import HOUR, SECOND, Period, Window
+from gputally.chargeback.readings import NEWBORN
+from gputally.chargeback.tally import add_to
+from gputally.chargeback.timeline import NEAR
+from gputally.chargeback.usage import Amounts, Entry, Presence, Sighting, Slice, since_of
+from gputally.files import InputError
+from gputally.model import Record
+from gputally.model.counters import CARD_STATES
+
+REQUIRED = 0.99
+_LAG = 15 * SECOND  # of the served values, behind a scrape
+_RESTARTS = 300 * SECOND  # of unknown capacity on each node, as a start or an upgrade leaves
+_SAFE_OUTAGE = 23 * HOUR  # an agent serves an ended tenant's series for a day
+_USE = ("allocated_seconds", "charged_seconds", "compute_seconds")
+
+
+class Gap(Record, frozen=True):
+    node: str | None  # None for the store as a whole
+    start: int
+    end: int
+    reason: str
+
+
+class NodeCoverage(Record, frozen=True):
+    node: str
+    first: int
+    last: int
+    ratio: float
+
+
+class Coverage(Record, frozen=True):
+    store_ratio: float
+    nodes: list[NodeCoverage]
+    gaps: list[Gap]
+    outages: list[Window]  # without samples, but the counters went on
+    silent: list[NodeCoverage]  # their last sample is before the store's
+    notes: list[str]
+
+    @property
+    def node_ratio(self) -> float:
+        return min((each.ratio for each in self.nodes), default=0)
+
+    @property
+    def ratio(self) -> float:
+        return min(self.store_ratio, self.node_ratio)
+
+    @property
+    def complete(self) -> bool:
+        return self.ratio >= REQUIRED
+
+
+class _Fault(NamedTuple):
+    start: int
+    end: int
+    reason: str
+    part: float  # of the node's time
+
+
+@dataclass
+class _Node:
+    first: Sighting | None = None
+    last: Sighting | None = None
+    hours: set[int] = field(default_factory=set)
+    interval: int = 0
+    cards: dict[str, Amounts] = field(default_factory=lambda: defaultdict(dict))
+    tenants: Amounts = field(default_factory=dict)
+    series: dict[tuple[str, int], float] = field(default_factory=lambda: defaultdict(float))
+    unknown: list[Window] = field(default_factory=list)
+
+    def see(self, presence: Presence) -> None:
+        if self.first is None or presence.first.at < self.first.at:
+            self.first = presence.first
+        if self.last is None or presence.last.at > self.last.at:
+            self.last = presence.last
+        self.hours.update(presence.hours or ())
+        self.interval = max(self.interval, presence.scrape_interval)
+
+    def enter(self, entry: Entry, window: Window) -> None:
+        if entry.meter == "tenant":
+            add_to(self.tenants, entry.amounts)
+        elif entry.meter == "card":
+            card = entry.labels["gpu_uuid"]
+            add_to(self.cards[card], entry.amounts)
+            self.series[card, since_of(entry.labels)] += _millis(entry.amounts)
+            if entry.amounts.get("unknown"):
+                self.unknown.append(window)
+
+    def millis(self, *states: str) -> float:
+        return sum(_millis(each, states) for each in self.cards.values())
+
+
+class Audit:
+    """Takes slices in the order of time for each node."""
+
+    def __init__(self, period: Period) -> None:
+        self._period = period
+        self._nodes: dict[str, _Node] = defaultdict(_Node)
+        self._notes: dict[str, None] = {}
+        self._scraped = False
+
+    def add(self, part: Slice) -> None:
+        self._notes |= dict.fromkeys(part.notes)
+        for presence in part.nodes:
+            self._nodes[presence.node].see(presence)
+            self._scraped |= presence.hours is not None
+        for entry in part.entries:
+            self._nodes[entry.labels["node"]].enter(entry, (part.start, part.end))
+
+    def result(self) -> Coverage:
+        store_gaps, outages = self._check_store()
+        gaps = store_gaps.copy()
+        start, end = self._period[:2]
+        held = 1 - sum(each.end - each.start for each in gaps) / (end - start)
+        nodes, silent = [], []
+        latest = max((each.last.at for each in self._nodes.values() if each.last), default=end)
+        for name, node in sorted(self._nodes.items()):
+            _refuse_the_impossible(name, node)
+            faults = list(self._check_node(node, store_gaps))
+            first, last = (
+                (node.first.at, node.last.at) if node.first and node.last else (start, end)
+            )
+            nodes.append(NodeCoverage(name, first, last, max(0, 1 - sum(e.part for e in faults))))
+            gaps += [Gap(name, each.start, each.end, each.reason) for each in faults]
+            if latest - last > max(2 * node.interval, _LAG):
+                silent.append(nodes[-1])
+        return Coverage(max(0, held), nodes, gaps, outages, silent, list(self._notes))
+
+    def _check_store(self) -> tuple[list[Gap], list[Window]]:
+        nodes = self._nodes.values()
+        spans = [
+            (each.first.at + each.first.estimated, each.last.at - each.last.estimated)
+            for each in nodes
+            if each.first and each.last
+        ]
+        # The sample that would close the period may be yet to come.
+        grace = min(NEAR, 1.5 * max((each.interval for each in nodes), default=0))
+        holes = [each for each in _holes(spans, self._period[:2]) if each[1] - each[0] > grace]
+        hours = [(end - HOUR, end) for each in nodes for end in each.hours]
+        silences = _holes([*hours, *holes], self._period[:2]) if self._scraped else []
+        longest_step = max([HOUR, *(2 * each.interval for each in nodes)])
+        outages = [each for each in silences if each[1] - each[0] >= longest_step]
+        holes += [each for each in outages if each[1] - each[0] >= _SAFE_OUTAGE]
+        gaps = [Gap(None, *each, "no samples") for each in sorted(holes)]
+        return gaps, [each for each in outages if each not in holes]
+
+    def _check_node(self, node: _Node, store_gaps: list[Gap]) -> Iterator[_Fault]:
+        first, last = node.first, node.last
+        if first is None or last is None:
+            reason = "it has use, but --selector or the scraper drops gputally_gpu_seconds_total"
+            yield _Fault(*self._period[:2], reason, 1)
+        elif last.at > first.at:
+            began = min((since for _, since in node.series), default=first.at)
+            yield from _missing_samples(first, last, max(self._period.start, began), store_gaps)
+            yield from _missing_seconds(node, first, last)
+
+
+def _missing_samples(
+    first: Sighting, last: Sighting, began: int, store_gaps: list[Gap]
+) -> Iterator[_Fault]:
+    for start, length in ((first.at, first.estimated), (last.at - last.estimated, last.estimated)):
+        if length:
+            reason = "no samples at the period's edge, so its use then is an estimate"
+            yield _Fault(start, start + length, reason, length / (last.at - first.at))
+    for start, end in _holes(((each.start, each.end) for each in store_gaps), (began, first.at)):
+        if end - start > NEWBORN:
+            reason = "it was counting already, but has no samples"
+            yield _Fault(start, end, reason, (end - start) / (last.at - began))
+
+
+def _missing_seconds(node: _Node, first: Sighting, last: Sighting) -> Iterator[_Fault]:
+    span, lasting = (first.at, last.at), set(first.cards) & set(last.cards)
+    # A card that came or went is taken at its word.
+    others = sum(_millis(node.cards[each]) for each in node.cards if each not in lasting)
+    if not (expected := (last.at - first.at) * len(lasting) + others):
+        return
+
+    def beyond(millis: float, allowance: int) -> float:
+        return max(0, millis - allowance * max(len(first.cards), len(last.cards))) / expected
+
+    lost = expected - node.millis(*CARD_STATES)
+    for start, end in _ledger_breaks(node, lasting, span):
+        lost -= (end - start) * len(lasting)
+        yield _Fault(start, end, "its ledger began anew", (end - start) / (last.at - first.at))
+    if part := beyond(lost, _LAG):
+        yield _Fault(*span, f"{_gpu_hours(lost)} are not counted", part)
+    if part := beyond(-lost, _RESTARTS):
+        yield _Fault(*span, f"its cards count {_gpu_hours(-lost)} more than the time", part)
+    if part := beyond(unknown := node.millis("unknown"), _RESTARTS):
+        reason = f"{_gpu_hours(unknown)} are unknown: its agent, driver or cluster was away"
+        yield _Fault(*_when_unknown(node, span), reason, part)
+    unclaimed = node.millis("charged") - node.tenants.get("charged_seconds", 0) * SECOND
+    if part := beyond(unclaimed, max(_LAG, node.interval)):
+        reason = f"{_gpu_hours(unclaimed)} were charged to tenants whose samples are lost"
+        yield _Fault(*span, reason, part)
+
+
+def _refuse_the_impossible(name: str, node: _Node) -> None:
+    capacity = node.millis(*CARD_STATES)
+    used = max(node.tenants.get(each, 0) for each in _USE) * SECOND
+    if capacity and used > capacity / REQUIRED + NEWBORN * len(node.cards):
+        raise InputError(
+            f"the tenants of node {name!r} count {_gpu_hours(used)}, but its cards only "
+            f"{_gpu_hours(capacity)}; check the store, or leave it out with --selector"
+        )
+
+
+def _ledger_breaks(node: _Node, cards: set[str], span: Window) -> list[Window]:
+    """A card's states sum to the time that passed, so each series tells where it ends."""
+    series = [
+        (since, max(since, span[0]) + round(counted))
+        for (card, since), counted in node.series.items()
+        if cards and card == min(cards)
+    ]
+    births = {since for since, _ in series}
+    return [
+        (start, end)
+        for start, end in _holes(series, span)
+        if end in births and end - start >= SECOND
+    ]
+
+
+def _when_unknown(node: _Node, span: Window) -> Window:
+    """The slices with unknown capacity; or, within them, the hours in which it had no samples."""
+    start, end = max(span[0], min(node.unknown)[0]), min(span[1], max(node.unknown)[1])
+    silences = _holes([(each - HOUR, each) for each in node.hours], (start, end))
+    if node.hours and silences:
+        return max(start, silences[0][0] - HOUR), min(end, silences[-1][1] + HOUR)
+    return start, end
+
+
+def _holes(spans: Iterable[Window], within: Window) -> list[Window]:
+    holes, reached = [], within[0]
+    for start, end in itertools.chain(sorted(spans), [(within[1], within[1] + 1)]):
+        if end > start:
+            if reached < min(start, within[1]):
+                holes.append((reached, min(start, within[1])))
+            reached = max(reached, end)
+    return holes
+
+
+def _millis(amounts: Amounts, states: Iterable[str] = CARD_STATES) -> float:
+    return sum(amounts.get(each, 0) for each in states) * SECOND
+
+
+def _gpu_hours(millis: float) -> str:
+    return f"{millis / HOUR:,.2f} GPU-hours"

@@ -1,0 +1,41 @@
+"""The rows, safe to open in a spreadsheet."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from decimal import Decimal
+
+from gputally.chargeback.bill import Bill, Figures
+from gputally.chargeback.formats import json
+from gputally.model.text import as_text
+
+# Where the decimal mark is a comma, a spreadsheet also starts a new cell at each semicolon.
+_FORMULA = re.compile(r"""(^|;)(?=[\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])""")
+
+
+def render(bill: Bill) -> str:
+    terms = {
+        "currency": bill.currency,
+        "basis": bill.terms.basis,
+        "coverage": float(bill.coverage.ratio),
+    }
+    day = ["day"] if bill.terms.daily else []
+    columns = [*day, *bill.columns, *Figures._fields, "start", "end", *terms]
+    return table(columns, (row | terms for row in json.rows(bill)))
+
+
+def table(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(columns)
+    writer.writerows([_cell(row.get(name)) for name in columns] for row in rows)
+    return text.getvalue()
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:.6f}"
+    if isinstance(value, Decimal):
+        return f"{value:f}"
+    return "" if value is None else _FORMULA.sub(r"\1'", as_text(str(value), 10_000))

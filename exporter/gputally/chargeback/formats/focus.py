@@ -1,0 +1,121 @@
+"""FOCUS, the FinOps Foundation's format. A node's cards of one model are the resource to split."""
+
+import datetime as dt
+import itertools
+import json
+from collections.abc import Iterator
+from decimal import Decimal
+from typing import Any
+
+from gputally.chargeback.bill import Bill, Line, group_by
+from gputally.chargeback.formats.csv import table
+from gputally.chargeback.money import apportion, cent_of
+from gputally.chargeback.period import SECOND, Window
+
+_FINE = Decimal("1e-9")
+_PARTIES = (
+    "BillingAccountId",
+    "BillingAccountName",
+    "ServiceProviderName",
+    "HostProviderName",
+    "InvoiceIssuerName",
+    "ProviderName",  # these two for readers of FOCUS 1.2
+    "PublisherName",
+)
+COLUMNS = (
+    *("BillingPeriodStart", "BillingPeriodEnd", "ChargePeriodStart", "ChargePeriodEnd"),
+    *("BilledCost", "EffectiveCost", "ListCost", "ContractedCost", "BillingCurrency"),
+    *("PricingQuantity", "PricingUnit", "ListUnitPrice", "ContractedUnitPrice"),
+    *("ConsumedQuantity", "ConsumedUnit"),
+    *("ChargeCategory", "ChargeClass", "ChargeDescription", "ChargeFrequency"),
+    *("ServiceCategory", "ServiceName", "ResourceId", "ResourceName", "ResourceType"),
+    *("AllocatedMethodId", "AllocatedMethodDetails", "AllocatedResourceId"),
+    *("AllocatedResourceName", "AllocatedTags"),
+    *_PARTIES,
+    *("x_Kind", "x_Node", "x_Model", "x_Sharing", "x_MigProfile", "x_Coverage"),
+)
+
+
+def render(bill: Bill, issuer: str) -> str:
+    """The bill must have prices, keep nodes apart and share nothing out."""
+    start, end = map(_utc, bill.terms.period[:2])
+    common = {
+        "BillingPeriodStart": start,
+        "BillingPeriodEnd": end,
+        "BillingCurrency": bill.currency,
+        "ChargeCategory": "Usage",
+        "ChargeFrequency": "Usage-Based",
+        "ServiceCategory": "Compute",
+        "ServiceName": "Kubernetes GPUs",
+        "ResourceType": "GPU",
+        "AllocatedMethodId": f"gputally-{bill.terms.basis}",
+        "x_Coverage": float(bill.coverage.ratio),
+        **dict.fromkeys(_PARTIES, issuer),
+    }
+    charges = group_by(
+        (*bill.lines, *bill.apart),
+        lambda each: (each.cell.start, each.cell.node, each.cell.product.model),
+    )
+    edges = sorted({at for at, _, _ in charges} | {bill.terms.period.end})
+    ends = dict(itertools.pairwise(edges))
+    rows = []
+    for (at, _, _), lines in sorted(charges.items()):
+        window = (at, min(ends[at], bill.window(lines[0], bill.terms.daily)[1]))
+        rows += [common | each for each in _split(bill, window, lines)]
+    return table(COLUMNS, rows)
+
+
+def _split(bill: Bill, window: Window, lines: list[Line]) -> Iterator[dict[str, Any]]:
+    """One resource's hours, and its energy if that has a price, each among those who took it."""
+    cent = cent_of(bill.currency or "")
+    items: dict[str, list[tuple[Line, Decimal, Decimal, Decimal]]] = {"GPU-Hours": [], "kWh": []}
+    for line in lines:
+        quantities = [Decimal(each).quantize(_FINE) for each in (line.hours, line.kwh)]
+        prices = [line.hour_price, line.kwh_price]
+        exact = [each * (price or 0) for each, price in zip(quantities, prices, strict=True)]
+        costs = apportion(line.cost, exact, cent)
+        for unit, quantity, price, cost in zip(items, quantities, prices, costs, strict=True):
+            if price is not None and (quantity or cost):
+                items[unit].append((line, quantity, price, cost))
+    for unit, found in items.items():
+        whole = sum(quantity for _, quantity, _, _ in found)
+        for line, quantity, price, cost in found:
+            ratio = float(quantity / whole) if whole else 1 / len(found)
+            element = {"AllocatedRatio": ratio, "UsageUnit": unit, "UsageQuantity": float(quantity)}
+            yield {
+                "ChargePeriodStart": _utc(window[0]),
+                "ChargePeriodEnd": _utc(window[1]),
+                **dict.fromkeys(("BilledCost", "EffectiveCost"), cost),
+                **dict.fromkeys(("ListCost", "ContractedCost"), quantity * price),
+                **dict.fromkeys(("ListUnitPrice", "ContractedUnitPrice"), price),
+                **dict.fromkeys(("PricingQuantity", "ConsumedQuantity"), quantity),
+                **dict.fromkeys(("PricingUnit", "ConsumedUnit"), unit),
+                "ChargeDescription": f"{unit} of {line.cell.product.model}",
+                "AllocatedMethodDetails": json.dumps({"Elements": [element]}),
+                **_names(bill, line),
+            }
+
+
+def _names(bill: Bill, line: Line) -> dict[str, str | None]:
+    node, (model, sharing, profile) = line.cell.node, line.cell.product
+    names: dict[str, str | None] = {
+        "ResourceId": f"{node}/{model}",
+        "ResourceName": f"{model} on {node}",
+        "x_Kind": line.kind,
+        "x_Node": node,
+        "x_Model": model,
+        "x_Sharing": sharing,
+        "x_MigProfile": profile,
+    }
+    if line.kind == "use":
+        tags = dict(zip(bill.columns, line.cell.group, strict=True))
+        names["AllocatedResourceId"] = ",".join(f"{key}={tags[key] or ''}" for key in tags)
+        shown = [value for key, value in tags.items() if value and key != "uid"]
+        names["AllocatedResourceName"] = "/".join(shown) or names["AllocatedResourceId"]
+        # Escaped, so that the guard against formulas finds nothing to change inside the JSON.
+        names["AllocatedTags"] = json.dumps(tags).replace(";", "\\u003b")
+    return names
+
+
+def _utc(time: int) -> str:
+    return f"{dt.datetime.fromtimestamp(time // SECOND, dt.UTC):%Y-%m-%dT%H:%M:%SZ}"

@@ -1,0 +1,51 @@
+"""Decimal money, rounded so that parts sum to their whole."""
+
+import re
+from collections.abc import Iterable, Sequence
+from decimal import ROUND_FLOOR, ROUND_HALF_UP, Decimal
+
+from gputally.files import InputError
+
+# ISO 4217 currencies whose minor unit is not a hundredth.
+_DECIMALS = dict.fromkeys(("CLP", "ISK", "JPY", "KRW", "PYG", "UGX", "VND", "XAF", "XOF"), 0)
+_DECIMALS |= dict.fromkeys(("BHD", "IQD", "JOD", "KWD", "LYD", "OMR", "TND"), 3)
+_NOISE = Decimal("1e-7")  # of floating point, which must not decide which way half a cent goes
+
+
+def parse_price(text: str, where: str) -> Decimal:
+    text = text.strip()
+    if re.fullmatch(r"[1-9][0-9]{0,2},[0-9]{3}", text):
+        point, plain = text.replace(",", "."), text.replace(",", "")
+        raise InputError(f"{where}: {text} is ambiguous; write {point} or {plain}")
+    if not re.fullmatch(r"[0-9]{1,9}([.,][0-9]{0,12})?|\.[0-9]{1,12}", text):
+        raise InputError(
+            f"{where}: {text!r} is not a price; write a plain number like 2.50, without a symbol"
+        )
+    return Decimal(text.replace(",", ".")) + Decimal("0.00")  # so 2.5 is shown as 2.50
+
+
+def parse_currency(text: str, where: str) -> str:
+    if not re.fullmatch("[A-Za-z]{3}", text.strip()):
+        raise InputError(f"{where}: {text!r} is not a currency; write a code like USD or EUR")
+    return text.strip().upper()
+
+
+def cent_of(currency: str) -> Decimal:
+    return Decimal(1).scaleb(-_DECIMALS.get(currency, 2))
+
+
+def rounded_sum(amounts: Iterable[Decimal], cent: Decimal) -> Decimal:
+    return sum(amounts, Decimal(0)).quantize(_NOISE).quantize(cent, ROUND_HALF_UP)
+
+
+def apportion(whole: Decimal, amounts: Sequence[Decimal], cent: Decimal) -> list[Decimal]:
+    """Round each amount down, then give what `whole` has left to the largest remainders."""
+    exact = [each.quantize(_NOISE) for each in amounts]
+    parts = [each.quantize(cent, ROUND_FLOOR) for each in exact]
+    if not parts:
+        return []
+    for_all, more = divmod(int((whole - sum(parts)) / cent), len(parts))
+    order = sorted(range(len(parts)), key=lambda index: parts[index] - exact[index])
+    for rank, index in enumerate(order):
+        parts[index] += cent * (for_all + (rank < more))
+    return parts

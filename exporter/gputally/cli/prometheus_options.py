@@ -1,0 +1,70 @@
+"""The flags that say how to reach a Prometheus HTTP API."""
+
+import base64
+import os
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from gputally.cli.params import Duration
+from gputally.files import InputError, read_text
+
+if TYPE_CHECKING:
+    from gputally.chargeback.client import Endpoint
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+PATH = click.Path(dir_okay=False, path_type=Path)
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "--header": {"help": "Such as X-Scope-OrgID.", "multiple": True, "metavar": "'NAME: VALUE'"},
+    "--bearer-token-file": {"help": "Or set GPUTALLY_BEARER_TOKEN.", "type": PATH},
+    "--basic-auth": {"help": "With --password-file.", "metavar": "USER"},
+    "--password-file": {"help": "Or set GPUTALLY_PASSWORD.", "type": PATH},
+    "--ca-file": {"help": "The authority that signed the server's certificate.", "type": PATH},
+    "--cert-file": {"help": "A client certificate.", "type": PATH},
+    "--key-file": {"help": "Its key.", "type": PATH},
+    "--timeout": {"help": "Per request.", "type": Duration(), "default": "150s"},
+}
+
+
+def prometheus_options(command: Command) -> Command:
+    for flag, settings in reversed(_OPTIONS.items()):
+        command = click.option(flag, show_default=True, **settings)(command)
+    return command
+
+
+def endpoint(url: str, flags: Mapping[str, Any]) -> "Endpoint":
+    from gputally.chargeback.client import Endpoint
+
+    if flags["key_file"] and not flags["cert_file"]:
+        raise InputError("--key-file needs --cert-file")
+    headers = []
+    for line in (*flags["header"], *_credentials(flags)):
+        if not (match := re.fullmatch(r"([-\w]+) *[:=] *([ -~]*)", line, re.ASCII)):
+            # The line is not repeated, since it may hold a secret.
+            raise InputError("a header or token is not one line of ASCII like 'X-Scope-OrgID: a'")
+        headers.append((match[1], match[2]))
+    rest = {name: flags[name] for name in ("ca_file", "cert_file", "key_file", "timeout")}
+    return Endpoint(url, headers, **rest)
+
+
+def _credentials(flags: Mapping[str, Any]) -> list[str]:
+    lines = []
+    if token := _secret(flags["bearer_token_file"], "GPUTALLY_BEARER_TOKEN"):
+        lines.append(f"Authorization: Bearer {token}")
+    if user := flags["basic_auth"]:
+        password = _secret(flags["password_file"], "GPUTALLY_PASSWORD")
+        pair = f"{user}:{password}" if password else user
+        if ":" not in pair:
+            raise InputError("--basic-auth needs --password-file or GPUTALLY_PASSWORD")
+        lines.append(f"Authorization: Basic {base64.b64encode(os.fsencode(pair)).decode()}")
+    elif flags["password_file"]:
+        raise InputError("--password-file needs --basic-auth USER")
+    return lines
+
+
+def _secret(path: Path | None, variable: str) -> str:
+    return (read_text(path) if path else os.environ.get(variable, "")).strip()

@@ -1,0 +1,89 @@
+"""A bill for a terminal."""
+
+import io
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from gputally.chargeback.bill import REMAINDERS, Bill, Capacity, Figures
+from gputally.chargeback.formats import words
+
+_MAX_REMARKS = 10
+
+
+def render(bill: Bill, *, colour: bool) -> str:
+    """Never narrowed to fit, since a figure that is cut off would read as another."""
+    text = io.StringIO()
+    console = Console(file=text, width=10_000, force_terminal=colour, highlight=False, markup=False)
+    console.print(f"GPU usage, {words.period(bill)}", style="bold", emoji=False)
+    paid = f"Cost is in {bill.currency}, for {bill.terms.basis} hours." if bill.currency else ""
+    console.print(f"Hours are those of whole cards. {paid}".strip(), "", _table(bill), sep="\n")
+    lines = ["", words.coverage(bill), *remarks(bill)]
+    return "\n".join([*map(str.rstrip, text.getvalue().splitlines()), *lines]) + "\n"
+
+
+def remarks(bill: Bill) -> list[str]:
+    lines = []
+    for heading, items in words.remarks(bill).items():
+        lines += [f"{heading}:", *(f"  {each}" for each in items[:_MAX_REMARKS])]
+        if len(items) > _MAX_REMARKS:
+            lines.append(f"  and {len(items) - _MAX_REMARKS} more, which -o json lists")
+    return lines
+
+
+def _table(bill: Bill) -> Table:
+    terms, decimals = bill.terms, words.places(bill)
+    rows = bill.rows(daily=terms.daily)
+    shown = words.shown(bill)
+    names = ["day", *shown] if terms.daily else shown
+    total = _figures(bill, bill.total, decimals)
+    table = Table(box=None, pad_edge=False)
+    for name in names:
+        table.add_column(name.removeprefix("workload_").upper())
+    for heading in total:
+        table.add_column(heading, justify="right")
+
+    def add(labels: list[str], cells: dict[str, str], style: str = "") -> None:
+        labels += [""] * (len(names) - len(labels))
+        table.add_row(*map(Text, [*labels, *(cells.get(each, "") for each in total)]), style=style)
+
+    for row in rows:
+        labels = {
+            "day": str(terms.period.local(row.window[0]).date()),
+            **dict(zip(bill.columns, map(words.name, row.group), strict=True)),
+        }
+        add([labels[name] for name in names], _figures(bill, row.figures, decimals))
+    add(["Total"], total, "bold")
+    if bill.apart:
+        add([], {})
+        for kind in REMAINDERS:
+            if any(capacity := bill.remainder(kind)):
+                add([kind.capitalize()], _capacity(bill, capacity, decimals))
+        add(["Grand total"], _capacity(bill, bill.grand_total, decimals), "bold")
+    return table
+
+
+def _figures(bill: Bill, figures: Figures, decimals: int) -> dict[str, str]:
+    cells = {
+        "HELD h": words.number(figures.allocated_gpu_hours, decimals),
+        "USED h": words.compute(figures, decimals),
+        "CHARGED h": words.number(figures.charged_gpu_hours, decimals),
+        "GiB h": words.number(figures.memory_gib_hours, decimals - 1),
+        "kWh": words.number(figures.energy_kwh, decimals),
+        "EFFICIENCY": words.efficiency(figures),
+    }
+    if words.bills_other_hours(bill):
+        cells["BILLED h"] = words.number(figures.billed_gpu_hours, decimals)
+    if bill.currency:
+        cells |= {"COST": words.money(figures.cost), "UNUSED": words.money(figures.unused_cost)}
+    return cells
+
+
+def _capacity(bill: Bill, capacity: Capacity, decimals: int) -> dict[str, str]:
+    hours = "BILLED h" if words.bills_other_hours(bill) else "CHARGED h"
+    return {
+        hours: words.number(capacity.gpu_hours, decimals),
+        "kWh": words.number(capacity.energy_kwh, decimals) if capacity.energy_kwh else "",
+        "COST": words.money(capacity.cost),
+    }
