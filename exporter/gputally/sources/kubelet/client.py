@@ -1,6 +1,5 @@
 """Blocking calls to the kubelet's socket."""
 
-import ctypes
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Set
@@ -29,7 +28,6 @@ class KubeletClient:
     def __init__(self, socket: Path, ignored_resources: Set[str] = frozenset()) -> None:
         self._socket = socket
         self._ignored = ignored_resources
-        self._received = 0
 
     def pods(self) -> Listing:
         reply = self._call("List", pb.ListResponse())
@@ -48,12 +46,6 @@ class KubeletClient:
     def allocatable(self) -> dict[str, tuple[str, ...]]:
         reply = self._call("GetAllocatableResources", pb.AllocatableResponse())
         return self._device_ids(reply.devices)
-
-    def give_back_memory(self) -> None:
-        """After large replies, glibc would keep some 30 MiB for ever."""
-        if self._received > 2**20 and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-            trim(0)
-        self._received = 0
 
     def _device_ids(self, entries: Iterable[pb.Devices]) -> dict[str, tuple[str, ...]]:
         """The kubelet sends one entry for each ID and NUMA node, in no fixed order."""
@@ -76,7 +68,7 @@ class KubeletClient:
             call = channel.unary_unary(f"/v1.PodResourcesLister/{method}")
             for wait in (*_RATE_LIMIT_WAITS, None):
                 try:
-                    self._received += reply.MergeFromString(call(b"", timeout=TIMEOUT_SECONDS))
+                    reply.MergeFromString(call(b"", timeout=TIMEOUT_SECONDS))
                     break
                 except DecodeError as error:
                     raise KubeletError(f"{self._socket} is not a kubelet; {_FIX}") from error
