@@ -162,7 +162,9 @@ class ClusterAgents(_Reader):
 
     async def read(self, nodes: Collection[str] | None = None) -> list[NodeReading]:
         """One reading for each node that has an agent, or for each of `nodes`; sorted by name."""
-        agents = await self._agents()
+        if not (agents := await self.by_node()):
+            where = f"namespace {self._namespace}" if self._namespace else "the cluster"
+            raise AgentsError(f"no agent in {where}; install the chart, or pass --agent URL")
         return await asyncio.gather(
             *(self._read_node(node, agents.get(node)) for node in sorted(nodes or agents))
         )
@@ -200,7 +202,7 @@ class ClusterAgents(_Reader):
         said = answer.api_message() or answer.status
         raise AgentsError(f"the API server says: {said}; {fix}", answer.status)
 
-    async def _agents(self) -> dict[str, ListedPod]:
+    async def by_node(self) -> dict[str, ListedPod]:
         try:
             pods = await self.pods(self._namespace, SELECTOR)
         except AgentsError as error:
@@ -211,9 +213,6 @@ class ClusterAgents(_Reader):
             except AgentsError:
                 raise AgentsError(f"{error}, or pass --agent-namespace", 403) from error
         pods = [each for each in pods if each.node]
-        if not pods:
-            where = f"namespace {self._namespace}" if self._namespace else "the cluster"
-            raise AgentsError(f"no agent in {where}; install the chart, or pass --agent URL")
         # Any tenant can copy the labels, but hostPID, which the agent needs, takes privilege.
         pods = [each for each in pods if each.host_pid] or pods
         # During a rollout a node has two, and the last one wins.

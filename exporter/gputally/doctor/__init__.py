@@ -1,0 +1,1 @@
+"""Checks of a node, a cluster and a Prometheus. Each failure becomes a line with its fix."""

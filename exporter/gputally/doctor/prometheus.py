@@ -1,0 +1,86 @@
+"""Checks of what a Prometheus holds of the agents now."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+
+from msgspec.structs import replace
+
+from gputally.chargeback.client import Client, Endpoint
+from gputally.chargeback.store import Store, exposed
+from gputally.chargeback.usage import Labels
+from gputally.doctor.findings import Finding, failure, ok, warning
+from gputally.files import InputError
+
+_RENAMED = ("exported_namespace", "exported_pod", "exported_container", "exported_node")
+_PER_CONTAINER = "gputally_container_unallocated"  # every live container has it
+_NO_TARGETS = (
+    "it scrapes no agent; set podMonitor.enabled=true, with podMonitor.labels.release=NAME for "
+    "kube-prometheus-stack, or use deploy/prometheus/scrape-config.yaml"
+)
+_HONOUR = (
+    "scrape with honor_labels: true, and without overrideHonorLabels or enforcedNamespaceLabel"
+)
+
+
+async def examine(
+    endpoint: Endpoint, matchers: Sequence[str], nodes: Collection[str]
+) -> list[Finding]:
+    """`nodes` are known to have a working agent."""
+
+    def series(name: str, *more: str) -> str:
+        return f"{name}{{{','.join([*matchers, *more])}}}"
+
+    built, named = series("gputally_build_info"), series("up", 'job=~".*gputally.*"')
+    # Under another job name, an agent is known by what it served before.
+    known = f"{named} or {series('up')} and on (job, instance) last_over_time({built}[1d])"
+    async with Client(endpoint) as client:
+        store = Store(client)
+        try:
+            agents = [labels for labels, _ in await store.instant(built)]
+            targets = await store.instant(known)
+            renamed = [
+                label
+                for label in _RENAMED
+                if await store.instant("count(" + series(_PER_CONTAINER, f'{label}!=""') + ")")
+            ]
+        except InputError as error:
+            return [failure("prometheus", str(error))]
+    return [*_targets(agents, targets, nodes), *_labels(agents, renamed)]
+
+
+def _targets(
+    agents: list[Labels], targets: list[tuple[Labels, float]], nodes: Collection[str]
+) -> Iterator[Finding]:
+    failing = {labels.get("instance", "") for labels, up in targets if not up}
+    for instance in sorted(failing):
+        message = "its scrape fails; see Status > Targets, and check NetworkPolicies and TLS"
+        yield replace(failure("targets", message), node=instance)
+    if not agents:
+        if not targets:
+            yield failure("targets", _NO_TARGETS)
+        elif not failing:
+            message = "they are up, but no gputally_build_info is stored; check metricRelabelings"
+            yield failure("targets", message)
+        return
+    jobs = defaultdict(set)
+    for labels in agents:
+        jobs[exposed(labels, "node")].add(labels.get("job", ""))
+    yield ok("targets", f"it scrapes the agents of {len(jobs)} node{'s' * (len(jobs) > 1)}")
+    for node in sorted({*nodes} - jobs.keys() - failing):
+        message = "its agent is not scraped; check the scrape's namespace and selectors"
+        yield replace(failure("targets", message), node=node)
+    for node, names in jobs.items():
+        if len(names) > 1:
+            message = f"jobs {' and '.join(sorted(names))} scrape it, so sums count it twice"
+            yield replace(warning("targets", f"{message}; keep one"), node=node)
+
+
+def _labels(agents: list[Labels], renamed: list[str]) -> Iterator[Finding]:
+    if renamed:
+        names = ", ".join(renamed)
+        yield failure("labels", f"the agents' labels were renamed to {names}; {_HONOUR}")
+    elif any(each.keys() & {"namespace", "pod", "exported_node"} for each in agents):
+        message = "the scraper puts its own namespace, pod or node on every series"
+        yield failure("labels", f"{message}; {_HONOUR}")
+    elif agents:
+        yield ok("labels", "the workloads' labels are kept")

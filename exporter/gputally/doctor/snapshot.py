@@ -1,0 +1,81 @@
+"""What one sample shows to be wrong, whether the doctor took it or a running agent did."""
+
+from collections.abc import Iterator
+
+from gputally.doctor import drivers
+from gputally.doctor.findings import Finding, failure, ok, warning
+from gputally.model.snapshot import CardUsage, Snapshot, SourceStatus
+from gputally.sources.proc import NO_HOST_PIDS
+
+HAMI_FIX = "in the chart, enable hami or volcano and check its cacheDirectory"
+
+_WORKING = {
+    "nvml": "the library loads and the driver answers",
+    "kubelet": "it lists the pods' devices",
+    "apiserver": "the node and its pods can be listed and watched",
+    "hami": "its cache directories can be read",
+    "dcgm": "dcgm-exporter answers",
+}
+# The agent's own messages speak of its flags. By a word in one, what to change in the chart.
+_IN_THE_CHART = {
+    "cannot load NVML": "in the chart, set runtimeClassName or driverDirectories",
+    "--kubelet-socket": "in the chart, set kubeletRoot to the kubelet's --root-dir",
+    "may not read": "in the chart, set rbac.create=true",
+    "mount it below": HAMI_FIX,
+}
+
+
+def diagnose(snapshot: Snapshot, *, sees_processes: bool) -> Iterator[Finding]:
+    if sees_processes:
+        yield ok("host-pid", "the node's processes are visible")
+    else:
+        yield failure("host-pid", NO_HOST_PIDS)
+    if snapshot.driver_released:
+        yield warning(
+            "nvml", "not checked during a MIG change or a driver upgrade; run this again after it"
+        )
+    for source in snapshot.sources:
+        if source.problem != NO_HOST_PIDS:
+            yield _source(source, snapshot)
+    if snapshot.driver_version:
+        yield drivers.judge(snapshot.driver_version)
+    yield from _cards(snapshot.cards)
+    if snapshot.counters.problem:
+        yield failure("ledger", snapshot.counters.problem)
+
+
+def _source(source: SourceStatus, snapshot: Snapshot) -> Finding:
+    if not source.up:
+        hints = (hint for sign, hint in _IN_THE_CHART.items() if sign in source.problem)
+        return failure(source.source, "; ".join((source.problem, *hints)))
+    if source.source == "hami" and _has_no_hami_count(snapshot):
+        return failure("hami", f"no running container's cache file can be read; {HAMI_FIX}")
+    return ok(source.source, _WORKING.get(source.source, "it answers"))
+
+
+def _has_no_hami_count(snapshot: Snapshot) -> bool:
+    """As when a wrong directory was mounted, which the kubelet then made empty."""
+    counts = [
+        each.hami_memory_used_bytes
+        for card in snapshot.cards
+        for each in card.containers
+        if card.sharing == "hami" and each.processes and each.allocated_ratio
+    ]
+    return bool(counts) and all(count is None for count in counts)
+
+
+def _cards(cards: tuple[CardUsage, ...]) -> Iterator[Finding]:
+    for card in cards:
+        name = f"GPU {card.gpu}"
+        if card.problem:
+            check = "mig" if card.up and card.instances else "cards"
+            yield failure(check, f"{name}: {card.problem}")
+        elif card.up and card.instances and all(e.compute_ratio is None for e in card.instances):
+            yield warning(
+                "mig",
+                f"{name}: the driver gives no activity of its instances, so compute is unknown; "
+                "name a dcgm-exporter that has it in --dcgm-url, or in the chart's dcgmUrl",
+            )
+    if working := [card for card in cards if card.up and not card.problem]:
+        modes = ", ".join(sorted({card.sharing for card in working}))
+        yield ok("cards", f"{len(working)} of {len(cards)} can be read ({modes})")
