@@ -281,9 +281,8 @@ def _round(bill: Bill, cent: Decimal) -> None:
     for row in group_by(lines, by_row[0]).values():
         unused = rounded_sum((each.exact_unused_cost for each in row), cent)
         if unused <= rounded_sum((each.exact_cost for each in row), cent):
-            unused = min(
-                unused, sum((each.cost for each in row), _ZERO)
-            )  # which may be rounded down
+            cost = sum((each.cost for each in row), _ZERO)  # which may have been rounded down
+            unused = min(unused, cost)
         hand_down("unused_cost", unused, row, *by_row[1:])
     everything = rounded_sum((each.exact_cost for each in (*lines, *bill.apart)), cent)
     hand_down("cost", everything - total, bill.apart, *by_row)

@@ -26,6 +26,7 @@ from gputally.chargeback.usage import (
     Presence,
     SeriesKey,
     Slice,
+    parse_since,
     since_of,
 )
 
@@ -87,6 +88,14 @@ async def _survey(store: Store, edges: Sequence[int]) -> tuple[list[str], tuple[
     return sorted(nodes(cards, tenants) | (nodes(earlier) & nodes(later))), notes
 
 
+class _Tracks(dict[tuple[str, ...], Track]):
+    """By a meter's label values, of which the first two are `node` and `since`."""
+
+    def __missing__(self, values: tuple[str, ...]) -> Track:
+        track = self[values] = Track(parse_since(*values[:2]))
+        return track
+
+
 class _Batch:
     def __init__(
         self,
@@ -125,7 +134,7 @@ class _Batch:
                     if meter == "container":
                         labels |= owners.get(labels["uid"], dict.fromkeys(INFO_LABELS, ""))
                 edges = self._edges[labels["node"]]
-                for index, rise, closing in track.rises(since_of(labels), edges):
+                for index, rise, closing in track.rises(edges):
                     if (entry := entries[index].get(key)) is None:
                         entry = entries[index][key] = Entry(meter, labels, {}, {})
                     entry.amounts[counter], entry.closing[counter] = rise, closing
@@ -139,7 +148,7 @@ class _Batch:
     async def _tracks(self, meter: MeterName, metric: str) -> dict[tuple[SeriesKey, str], Track]:
         counter = METERS[meter].counters[metric]
         by = METERS[meter].labels if counter else (*METERS[meter].labels, "state")
-        found: dict[tuple[str, ...], Track] = defaultdict(Track)
+        found = _Tracks()
         highest = await self._store.reduce("max", Metric(metric), by, _by_window(self._before))
         following = await self._store.reduce("min", Metric(metric), by, _by_window(self._after))
         for values, points in highest:
@@ -152,7 +161,7 @@ class _Batch:
             key, name = (meter, *values[:size]), counter or values[size]
             if opening := (self._openings or {}).get(key, {}).get(name):
                 track.highest[0] = opening
-            if track.needs_lowest(since_of(_labels(meter, key)), self._edges[values[0]][0]):
+            if track.needs_lowest(self._edges[values[0]][0]):
                 undated.add(values[0])
             tracks[key, name] = track
         wanted = dict.fromkeys(self._windows, undated)

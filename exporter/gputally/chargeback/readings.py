@@ -31,17 +31,18 @@ class Edge(NamedTuple):
 class Track:
     """What the store holds of one counter, by the index of each edge."""
 
+    since: int
     highest: dict[int, float] = field(default_factory=dict)  # since the edge before
     following: dict[int, float] = field(default_factory=dict)  # at that edge's `after`
     lowest: float | None = None  # in the whole period
 
-    def needs_lowest(self, since: int, start: Edge) -> bool:
+    def needs_lowest(self, start: Edge) -> bool:
         """What it counted before the store's first sample of it cannot be dated."""
-        return 0 not in self.highest and not start.saw_birth(since)
+        return 0 not in self.highest and not start.saw_birth(self.since)
 
-    def rises(self, since: int, edges: Sequence[Edge]) -> Iterator[tuple[int, float, float]]:
+    def rises(self, edges: Sequence[Edge]) -> Iterator[tuple[int, float, float]]:
         """(index, rise, closing reading) for each slice in which it rose."""
-        reading = self.lowest if self.needs_lowest(since, edges[0]) else 0.0
+        reading = self.lowest if self.needs_lowest(edges[0]) else 0.0
         indexes = [*self.highest, *self.following]
         if reading is None or not indexes:
             return
@@ -49,7 +50,7 @@ class Track:
         for index in range(min(indexes), max(indexes) + 1):
             if index in self.highest:
                 sampled = max(sampled or 0, self.highest[index])
-            value = _interpolate(edges[index], since, sampled, self.following.get(index))
+            value = _interpolate(edges[index], self.since, sampled, self.following.get(index))
             if value > reading:
                 if index:
                     yield index - 1, value - reading, value

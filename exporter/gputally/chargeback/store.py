@@ -126,7 +126,11 @@ class Store:
         `wanted` names the nodes for each window. The server does the work, and merges replicas on
         the way. One key can come several times, and with more windows than its node wanted.
         """
-        grouping = ",".join(f"{name},exported_{name}" for name in by)
+        names = [(f"exported_{name}", name) for name in by]
+        grouping = ",".join(map(",".join, names))
+
+        def key_of(labels: Labels) -> tuple[str, ...]:  # as `exposed`, which is too slow here
+            return tuple([labels.get(renamed) or labels.get(name, "") for renamed, name in names])
 
         async def ask(run: list[Window]) -> list[tuple[tuple[str, ...], dict[Window, float]]]:
             nodes = {node for window in run for node in wanted[window]}
@@ -146,10 +150,13 @@ class Store:
             return [
                 (key, self._points(each, by_time, metric))
                 for each in data.result
-                if (key := tuple(exposed(each.metric, name) for name in by))[0] in nodes
+                if (key := key_of(each.metric))[0] in nodes
             ]
 
-        replies = await gather(map(ask, _runs(each for each in wanted if wanted[each])))
+        runs = list(_runs(each for each in wanted if wanted[each]))
+        # A range query reads all that lies between its windows, which two are not worth.
+        singles = [[window] for run in runs if len(run) <= 2 for window in run]
+        replies = await gather(map(ask, [*singles, *(run for run in runs if len(run) > 2)]))
         return [each for reply in replies for each in reply]
 
     def _points(

@@ -82,10 +82,13 @@ class Slice(Record, frozen=True):
 
 
 def since_of(labels: Labels) -> int:
-    since = labels["since"]
+    return parse_since(labels["node"], labels["since"])
+
+
+def parse_since(node: str, since: str) -> int:
     if not (since.isascii() and since.isdigit() and len(since) < 16):
         raise InputError(
-            f"a counter of node {labels['node']!r} has no valid `since` label, so a restart "
+            f"a counter of node {node!r} has no valid `since` label, so a restart "
             "cannot be told from use; remove the relabelling that drops or changes it"
         )
     return int(since)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import os
 import sys
 import time
@@ -59,6 +60,7 @@ class Flags:
 def run(flags: Flags) -> int:
     """The exit status: 1 if coverage is too low."""
     _check(flags)
+    gc.set_threshold(100_000)  # a large report makes millions of objects, and next to no cycles
     with _progress_bar() as progress:
         bill = asyncio.run(_draw_up(flags, progress))
     if not (bill.coverage.complete or flags.allow_gaps):

@@ -1,0 +1,31 @@
+import pytest
+
+from tests.chargeback import histories
+from tests.chargeback.stand_ins import StandIn
+from tests.chargeback.stores import Backfill
+
+
+@pytest.fixture(scope="session")
+def store(tmp_path_factory):
+    """One Prometheus with every history, each under its own label `cluster`."""
+    backfill = Backfill(tmp_path_factory.mktemp("histories"))
+    histories.fill(backfill)
+    with backfill.serving() as server:
+        yield server
+
+
+@pytest.fixture
+def source(store):
+    """source("steady"): the flags that read that history."""
+    return lambda name: [f"--prometheus={store.url}", f'--selector=cluster="{name}"']
+
+
+@pytest.fixture
+def serve(stack):
+    """serve(answer): an HTTP server on loopback; see StandIn."""
+    return lambda answer, **options: stack.enter_context(StandIn(answer, **options))
+
+
+@pytest.fixture(autouse=True)
+def _no_pauses(monkeypatch):
+    monkeypatch.setattr("gputally.chargeback.client.RETRY_PAUSES", (0, 0, 0))

@@ -1,0 +1,47 @@
+"""What may stand between a report and its store: a gateway, or a server of another kind."""
+
+import http.server
+import threading
+import urllib.request
+
+
+class StandIn(http.server.ThreadingHTTPServer):
+    """`answer(request)` gives a body, or (status, body), or (status, body, headers)."""
+
+    def __init__(self, answer, tls=None):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.answer, self.requests = answer, []
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+    def handle_error(self, request, client_address):
+        """A report that has failed hangs up on its other requests."""
+
+
+class _Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.requests.append(self)
+        answer = self.server.answer(self)
+        status, body, *headers = (200, answer) if isinstance(answer, bytes) else answer
+        self.send_response(status)
+        for header in {"Content-Length": len(body), **dict(*headers)}.items():
+            self.send_header(*header)
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+def forward(server, path):
+    with urllib.request.urlopen(server.url + path, timeout=60) as response:
+        return response.read()
