@@ -1,0 +1,106 @@
+"""The lines that `gputally sharing` prints. Whatever came from the cluster stays plain text."""
+
+import textwrap
+import time
+from collections.abc import Iterable, Iterator, Sequence
+
+from rich.text import Text
+
+from gputally.cli.views.terminal import Terminal
+from gputally.control import manifests, steps
+from gputally.control.manifests import Revision
+from gputally.control.plans import Plan
+from gputally.control.run import Result
+from gputally.control.status import NodeStatus
+from gputally.model.text import as_text
+
+_DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
+_STATE_STYLES = {"ok": "green", "failed": "red"}
+_GITOPS = """\
+# Apply these in order. Nodes and ClusterPolicy are partial, so use
+#   kubectl apply --server-side --force-conflicts
+# Nothing here drains a node, restarts a plugin or waits for a config to
+# reach its pods.
+"""
+
+
+class Page:
+    """Wraps what it prints, so that each line goes on beneath its own beginning."""
+
+    def __init__(self, *, stderr: bool = False) -> None:
+        self.terminal = Terminal(stderr=stderr)
+
+    def wrapped(self, lead: str, text: str, style: str = "") -> list[Text]:
+        lines = textwrap.wrap(
+            as_text(text, 4000),
+            max(self.terminal.screen.width, len(lead) + 30),
+            initial_indent=lead,
+            subsequent_indent=" " * len(lead),
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+        return [Text(each, style) for each in lines]
+
+    def rows(self, title: str, texts: Iterable[str], style: str = "") -> Iterator[Text]:
+        for number, text in enumerate(texts):
+            yield from self.wrapped(f"  {'' if number else title:<12}", text, style)
+
+    def print(self, *blocks: Iterable[Text]) -> None:
+        """With an empty line between the blocks."""
+        filled = filter(None, map(list, blocks))
+        self.terminal.print([line for block in filled for line in (Text(), *block)][1:])
+
+    def statuses(self, statuses: Sequence[NodeStatus]) -> None:
+        self.print(*map(self._status, statuses), [] if statuses else [Text("No node has GPUs.")])
+
+    def _status(self, status: NodeStatus) -> Iterator[Text]:
+        remarks = [status.plugin and f"{status.plugin} plugin", "cordoned" * status.cordoned]
+        remarks.append("" if status.agent else "no agent, so from labels")
+        yield Text.assemble(
+            (f"{status.node}: ", "bold"),
+            (status.state, _STATE_STYLES.get(status.state, "yellow")),
+            f" ({'; '.join(filter(None, remarks))})" if any(remarks) else "",
+        )
+        yield from self.rows("configured", [status.configured or "?"])
+        yield from self.rows("in effect", [status.in_effect or "?", *_capacity(status.capacity)])
+        yield from self.rows("details", status.details)
+
+    def plans(self, plans: Sequence[Plan], revisions: Sequence[Revision]) -> None:
+        diffs = (
+            [Text(as_text(line, 4000), _DIFF_STYLES.get(line[:1], "")) for line in each.diff()]
+            for each in revisions
+        )
+        made = (self._plan(each) for each in plans if not each.refusal)
+        self.print(*made, *diffs, [] if plans else [Text("The file names no node.")])
+
+    def _plan(self, plan: Plan) -> Iterator[Text]:
+        if plan.change and plan.before and plan.after:
+            yield Text(plan.name + (" (resuming)" if plan.resumes else ""), "bold")
+            for title, outcome in (("before", plan.before), ("after", plan.after)):
+                yield from self.rows(title, [outcome.summary, *_capacity(outcome.capacity)])
+            for number, step in enumerate(plan.steps, 1):
+                yield from self.rows(f"step {number}", [steps.describe(step)])
+        else:
+            now = f" ({plan.before.summary})" if plan.before else ""
+            yield from self.wrapped(f"{plan.name}: ", f"nothing to change{now}")
+        yield from self.rows("in the way", map(str, plan.blockers), "yellow")
+        yield from self.rows("stranded", plan.stranded, "yellow")
+        for note in dict.fromkeys(plan.notes):
+            yield from self.rows("note", [note])
+
+    def progress(self, node: str, text: str) -> None:
+        self.print(self.wrapped(f"{time.strftime('%H:%M:%S')} ", f"{node}: {text}"))
+
+    def results(self, results: Sequence[Result]) -> None:
+        self.terminal.print([Text()])
+        for node, verdict, detail in results:
+            style = "green" if verdict == "done" else "red"
+            self.print(self.wrapped(f"{node}: ", f"{verdict}: {detail}", style))
+
+
+def _capacity(capacity: dict[str, int] | None) -> list[str]:
+    return [f"{name}: {count}" for name, count in (capacity or {}).items()]
+
+
+def manifest_text(revisions: Sequence[Revision]) -> str:
+    return _GITOPS + manifests.dump(*(each.after for each in revisions)) if revisions else ""

@@ -1,0 +1,235 @@
+"""The fields of Kubernetes's objects that a change of sharing depends on."""
+
+from collections import Counter
+from datetime import datetime
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec import field
+
+from gputally.sharing.resources import Resources
+from gputally.sources.kubernetes.quantity import parse_quantity
+
+_VGPU_AMOUNTS = (
+    "nvidia.com/gpumem",
+    "nvidia.com/gpucores",
+    "volcano.sh/vgpu-memory",
+    "volcano.sh/vgpu-cores",
+)
+_KAI_ANNOTATIONS = frozenset({"gpu-fraction", "gpu-memory"})
+
+
+def is_gpu_resource(name: str) -> bool:
+    return Resources().is_gpu(name) or name.startswith(("volcano.sh/vgpu-", "volcano.sh/gpu-"))
+
+
+def counts_devices(name: str) -> bool:
+    """As against the MiB and percent that HAMi and Volcano also hand out."""
+    return is_gpu_resource(name) and not name.startswith(_VGPU_AMOUNTS)
+
+
+class Ref(NamedTuple):
+    namespace: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+    def path(self, plural: str) -> str:
+        return f"/api/v1/namespaces/{self.namespace}/{plural}/{self.name}"
+
+
+class _Part(msgspec.Struct, rename="camel", frozen=True):
+    pass
+
+
+class Owner(_Part, frozen=True):
+    api_version: str = ""
+    kind: str = ""
+    name: str = ""
+    controller: bool = False
+
+
+class Metadata(_Part, frozen=True):
+    name: str = ""
+    namespace: str = ""
+    uid: str = ""
+    resource_version: str = ""
+    deletion_timestamp: str | None = None
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+    owner_references: list[Owner] = []
+
+
+class Object(_Part, frozen=True):
+    metadata: Metadata
+
+    @property
+    def name(self) -> str:
+        return self.metadata.name
+
+    @property
+    def ref(self) -> Ref:
+        return Ref(self.metadata.namespace, self.metadata.name)
+
+    @property
+    def owner(self) -> Owner:
+        return max(self.metadata.owner_references, key=lambda e: e.controller, default=Owner())
+
+    def label(self, key: str) -> str:
+        return self.metadata.labels.get(key, "")
+
+    @property
+    def deployed_by(self) -> str:
+        """The tool that would undo an edit to this object, or ""."""
+        keys = [*self.metadata.labels, *self.metadata.annotations]
+        for sign, tool in (("argocd.argoproj.io/", "Argo CD"), ("toolkit.fluxcd.io/", "Flux")):
+            if any(sign in key for key in keys):
+                return tool
+        helm = self.label("app.kubernetes.io/managed-by") == "Helm"
+        return "Helm" if helm or "meta.helm.sh/release-name" in keys else ""
+
+
+class Condition(_Part, frozen=True):
+    type: str
+    status: str
+
+
+class Status(_Part, frozen=True):
+    conditions: list[Condition] = []
+    allocatable: dict[str, Any] = {}
+    phase: str = ""
+    start_time: datetime | None = None
+
+    @property
+    def ready(self) -> bool:
+        return Condition("Ready", "True") in self.conditions
+
+    @property
+    def is_down(self) -> bool:
+        """As against one of which nothing is reported."""
+        return any(each.type == "Ready" for each in self.conditions) and not self.ready
+
+
+class NodeSpec(_Part, frozen=True):
+    unschedulable: bool = False
+
+
+class Node(Object, frozen=True):
+    spec: NodeSpec = field(default_factory=NodeSpec)
+    status: Status = field(default_factory=Status)
+
+    def allocatable(self, resource: str) -> int:
+        return parse_quantity(self.status.allocatable.get(resource)) or 0
+
+    @property
+    def capacity(self) -> dict[str, int]:
+        """Its GPU resources. Names that are no longer offered linger at 0, and are left out."""
+        names = sorted(filter(counts_devices, self.status.allocatable))
+        return {name: self.allocatable(name) for name in names if self.allocatable(name)}
+
+
+class Variable(_Part, frozen=True):
+    name: str
+    value: str = ""
+
+
+class Mount(_Part, frozen=True):
+    name: str
+    mount_path: str
+
+
+class Limits(_Part, frozen=True):
+    limits: dict[str, str | int | float] = {}
+
+
+class Container(_Part, frozen=True):
+    name: str
+    image: str = ""
+    command: list[str] = []
+    args: list[str] = []
+    env: list[Variable] = []
+    volume_mounts: list[Mount] = []
+    resources: Limits = field(default_factory=Limits)
+
+    @property
+    def requests(self) -> Counter[str]:
+        """Its extended resources."""
+        limits = self.resources.limits
+        return +Counter({name: parse_quantity(limits[name]) or 0 for name in limits if "/" in name})
+
+
+class Named(_Part, frozen=True):
+    name: str = ""
+
+
+class Volume(_Part, frozen=True):
+    name: str
+    config_map: Named | None = None
+    host_path: dict[str, str] | None = None
+
+
+class PodSpec(_Part, frozen=True):
+    node_name: str = ""
+    node_selector: dict[str, str] = {}
+    affinity: dict[str, Any] = {}
+    containers: list[Container] = []
+    init_containers: list[Container] = []
+    volumes: list[Volume] = []
+
+    @property
+    def all_containers(self) -> list[Container]:
+        return self.containers + self.init_containers
+
+
+class Pod(Object, frozen=True):
+    spec: PodSpec = field(default_factory=PodSpec)
+    status: Status = field(default_factory=Status)
+
+    @property
+    def requests(self) -> Counter[str]:
+        return sum((each.requests for each in self.spec.all_containers), Counter())
+
+    @property
+    def is_kai_fraction(self) -> bool:
+        return not _KAI_ANNOTATIONS.isdisjoint(self.metadata.annotations)
+
+    @property
+    def asks_to_see_gpus(self) -> bool:
+        variables = (variable for each in self.spec.all_containers for variable in each.env)
+        values = {each.value for each in variables if each.name == "NVIDIA_VISIBLE_DEVICES"}
+        return bool(values - {"", "none", "void"})
+
+    @property
+    def is_tied_to_node(self) -> bool:
+        """An evicted pod of a DaemonSet comes straight back, and a static one never goes."""
+        return self.owner.kind in ("DaemonSet", "Node")
+
+
+class Template(_Part, frozen=True):
+    metadata: Metadata = field(default_factory=Metadata)
+    spec: PodSpec = field(default_factory=PodSpec)
+
+
+class DaemonSetSpec(_Part, frozen=True):
+    template: Template
+
+
+class DaemonSet(Object, frozen=True):
+    spec: DaemonSetSpec
+
+
+class ConfigMap(Object, frozen=True):
+    data: dict[str, str] = {}
+    immutable: bool = False
+
+
+class ClusterPolicy(Object, frozen=True):
+    spec: dict[str, Any] = {}
+    status: dict[str, Any] = {}
+
+    def setting(self, *path: str) -> str:
+        value: Any = self.spec
+        for key in path:
+            value = value.get(key) if isinstance(value, dict) else None
+        return str(value or "")

@@ -1,0 +1,130 @@
+"""Taking one step. Each may be taken again, from wherever an earlier try stopped."""
+
+from gputally.control import ControlError, mig_config, plugin_config, vgpu_config
+from gputally.control.change import Step
+from gputally.control.cluster import NodeView, Survey
+from gputally.control.components import Role
+from gputally.control.drain import Drain
+from gputally.control.outcome import MPS_CAPABLE
+from gputally.control.plans import Edit
+from gputally.control.worksite import Worksite
+from gputally.sharing.reconfiguration import MIG_STATE_LABEL
+
+LABELS = {"mig": mig_config.LABEL, "plugin": plugin_config.LABEL}
+ROLES: dict[str, tuple[Role, ...]] = {
+    "mig": ("mig-manager",),
+    "plugin": ("nvidia", "discovery", "mps"),
+    "vgpu": ("hami", "volcano"),
+}
+
+
+def describe(step: Step) -> str:
+    if step.kind == "vgpu":
+        verb = "setting" if step.after else "removing"
+        return f"{verb} its entry in {step.config_map}, and restarting the plugin"
+    if step.before == step.after:
+        return f"restarting {'mig-manager' if step.kind == 'mig' else 'the device plugin'}"
+    label = LABELS[step.kind]
+    return f"setting {label}={step.after}" if step.after else f"removing {label}"
+
+
+def present_value(survey: Survey, view: NodeView, step: Step) -> str:
+    if step.kind == "vgpu":
+        text = survey.data(step.config_map).get(vgpu_config.KEY, "")
+        return vgpu_config.entry_of(text, view.node.name)
+    return view.node.label(LABELS[step.kind])
+
+
+def check_restorable(survey: Survey, step: Step) -> None:
+    _check_defined(survey, step.reversed())
+
+
+def _check_defined(survey: Survey, step: Step) -> None:
+    """A label that names no config leaves the plugin unable to start."""
+    if step.kind == "vgpu" or not step.after or not step.config_map:
+        return
+    data = survey.data(step.config_map)
+    names = mig_config.parse(data.get(mig_config.KEY, "")) if step.kind == "mig" else data
+    if step.after not in names:
+        raise ControlError(
+            f"{step.config_map} does not hold the config {step.after}; "
+            "something may have reverted it, so put it back or apply a mode"
+        )
+
+
+def vgpu_edit(node: str, step: Step) -> Edit:
+    def set_entry(data: dict[str, str]) -> dict[str, str]:
+        text = vgpu_config.with_entry(data.get(vgpu_config.KEY, ""), node, step.after)
+        return data | {vgpu_config.KEY: text}
+
+    assert step.config_map
+    return Edit(step.config_map, set_entry)
+
+
+def take(site: Worksite, drain: Drain, step: Step) -> None:
+    _check_defined(Survey(site.cluster), step)
+    drain.check_again()
+    if step.kind == "mig":
+        _select_mig_config(site, drain, step)
+    elif step.kind == "plugin":
+        # The running pods may not see a new key for minutes, and crash on a label that names it.
+        site.restart(*ROLES["plugin"])
+        drain.check_again()
+        site.journal.record({plugin_config.LABEL: step.after or None})
+    else:
+        site.edit(vgpu_edit(site.name, step))
+        site.restart(*ROLES["vgpu"])
+
+
+def _select_mig_config(site: Worksite, drain: Drain, step: Step) -> None:
+    """mig-manager acts when it starts and when the label changes, and on nothing else.
+
+    Its state does not say which config it is about. So the state is removed whenever it is made to
+    act, and only a state written after that counts.
+    """
+    if step.after != mig_config.DISABLED:
+        site.wait(lambda: _mps_remains(site.view()))
+    node, undoing = site.cluster.node(site.name), site.journal.progress.phase == "undoing"
+    label = node.label(mig_config.LABEL)
+    busy = node.label(MIG_STATE_LABEL) in mig_config.BUSY_STATES
+    if busy and not undoing:  # an earlier try got this far
+        _await_result(site)
+    if label not in ("", step.after) and step.config_map and not undoing:
+        # The running pod may not see a new config yet. The next one reports on the old label
+        # first, and that report must not be taken for the answer.
+        site.journal.record({MIG_STATE_LABEL: None})
+        site.restart("mig-manager")
+        _await_result(site)
+    drain.check_again()
+    site.journal.record({mig_config.LABEL: step.after, MIG_STATE_LABEL: None})
+    if label in ("", step.after) or (busy and undoing):
+        site.restart("mig-manager")
+    result = _await_result(site)
+    _unpause(site)
+    if result != "success":
+        raise ControlError(f"mig-manager reports {result} for {step.after}")
+
+
+def _mps_remains(view: NodeView) -> list[str]:
+    """mig-manager does not wait for the daemon, whose pod comes back while the label is there."""
+    remains = view.pods_of("mps") or view.node.label(MPS_CAPABLE) == "true"
+    return ["the MPS daemon still runs"] if remains else []
+
+
+def _await_result(site: Worksite) -> str:
+    state = ""
+
+    def outstanding() -> list[str]:
+        nonlocal state
+        state = site.cluster.node(site.name).label(MIG_STATE_LABEL)
+        return [] if state in ("success", "failed") else [f"mig-manager is {state or 'silent'}"]
+
+    site.wait(outstanding)
+    return state
+
+
+def _unpause(site: Worksite) -> None:
+    """After a failure mig-manager can leave the plugin paused, even through its next success."""
+    labels = site.cluster.node(site.name).metadata.labels
+    if paused := [key for key, value in labels.items() if value == mig_config.PAUSED]:
+        site.journal.record(dict.fromkeys(paused, "true"))

@@ -1,0 +1,267 @@
+"""NVIDIA's, HAMi's and Volcano's pods, quirks included. They share no code with the product.
+
+Each is a generator that yields once in every tick of the cluster. It reads the ConfigMap as it was
+when its pod started, until the cluster refreshes the volumes.
+"""
+
+import json
+from collections import Counter
+
+import yaml
+
+N = "nvidia.com/"
+STATE = f"{N}mig.config.state"
+PAUSED = "paused-for-mig-change"
+_GATES = [f"{N}gpu.deploy.{each}" for each in ("device-plugin", "gpu-feature-discovery")]
+_PCI_IDS = {"NVIDIA A100-SXM4-80GB": "0x20B210DE", "NVIDIA A30": "0x20B710DE"}
+
+
+class PanicError(Exception):
+    pass
+
+
+def layout_of(card):
+    return sorted(each.profile for each in card.instances) if card.mig_enabled else None
+
+
+def set_layout(card, layout):
+    card.slice_into(*sorted(layout or (), reverse=True))
+    card.mig_enabled = layout is not None
+
+
+def layouts_in(entries, cards):
+    """Every entry that matches applies. A card that none matches stays as it is."""
+    layouts = [layout_of(each) for each in cards]
+    for entry in entries:
+        for index, card in enumerate(cards):
+            named = entry["devices"] == "all" or index in entry["devices"]
+            if named and _PCI_IDS.get(card.model) in entry.get("device-filter", _Everything()):
+                instances = sorted(Counter(entry.get("mig-devices")).elements())
+                layouts[index] = instances if entry["mig-enabled"] else None
+    return layouts
+
+
+class _Everything:
+    def __contains__(self, _):
+        return True
+
+
+def _ticks(count):
+    yield from [None] * count
+
+
+def mig_manager(pod):
+    """It acts when it starts and when the label changes, and never on an edit."""
+    pod.ready, seen, has_run = True, None, False
+    while True:
+        name = pod.machine.labels.get(f"{N}mig.config")
+        if name and name != seen:
+            seen = name
+            yield from _ticks(pod.machine.stale_ticks)  # the old state is still there
+            has_run |= yield from _reconfigure(pod, name, unpauses_on_failure=not has_run)
+        yield
+
+
+def _reconfigure(pod, name, unpauses_on_failure):
+    machine = pod.machine
+    configs = yaml.safe_load(pod.volume.get("config.yaml") or machine.built_in)["mig-configs"]
+    if name not in configs:
+        pod.log("failed to validate MIG configuration: selected mig-config not present")
+        machine.label({STATE: "failed"})
+        return False
+    wanted = layouts_in(configs[name], machine.cards)
+    if wanted == machine.layouts:
+        machine.label({STATE: "success"})
+        return False
+    machine.label({STATE: "pending"} | dict.fromkeys(_GATES, PAUSED))
+    while machine.runs("plugin") or machine.runs("discovery"):
+        yield
+    while machine.faults["hang"]:
+        machine.faults["hang"] -= 1
+        pod.log("error: pod did not shutdown in 5m0s")
+        machine.hangs = True
+        while True:
+            yield
+    failure = _apply(machine, wanted)
+    if failure:
+        pod.log(failure)
+    gates = dict.fromkeys(_GATES, "true") if not failure or unpauses_on_failure else {}
+    machine.label(gates | {STATE: "failed" if failure else "success"})
+    return not failure
+
+
+def _apply(machine, wanted):
+    machine.disturb("a MIG change")
+    if machine.runs("mps"):
+        machine.harm("a MIG change under the MPS daemon")
+    if any(card.processes for card in machine.cards):
+        return "error resetting all GPUs: In use by another client"
+    failure = ""
+    if machine.faults["misfit"]:  # that card is left empty, and nothing is rolled back
+        machine.faults["misfit"] -= 1
+        wanted, failure = [[], *wanted[1:]], "error attempting multiple config orderings"
+    if machine.faults["lie"]:  # as when a filter matches nothing
+        machine.faults["lie"] -= 1
+        return ""
+    for card, layout in zip(machine.cards, wanted, strict=True):
+        set_layout(card, layout)
+    machine.publish()
+    return failure
+
+
+def _configs(pod):
+    """What config-manager hands on in each tick: a new config, or None."""
+    loaded = object()
+    while True:
+        key = pod.machine.labels.get(f"{N}device-plugin.config") or pod.env.get("DEFAULT_CONFIG")
+        key = key if "CONFIG_FILE_SRCDIR" in pod.env else None
+        config, pod.crashes = None, bool(key) and key not in pod.volume
+        if pod.crashes:
+            pod.log(f"E0101 specified config {key} does not exist")
+            pod.machine.harm(f"config-manager crashed on {key}")
+        elif key != loaded:
+            loaded, config = key, yaml.safe_load(pod.volume[key]) if key else {}
+            strategy = config.get("flags", {}).get("migStrategy", "none")
+            config["strategy"] = pod.env.get("MIG_STRATEGY") or strategy
+        yield config
+
+
+def offer(cards, config):
+    """{resource: (devices, replicas, method, the name it is offered under)}"""
+    sharing, strategy = config.get("sharing", {}), config["strategy"]
+    method = "mps" if "mps" in sharing else "timeSlicing"
+    layouts = [layout_of(each) for each in cards]
+    profiles = [each for layout in layouts for each in layout or ()]
+    whole = layouts.count(None)
+    if method == "mps" and (strategy == "mixed" or whole < len(cards)):
+        raise PanicError("using MPS with MIG is not supported")
+    if strategy == "mixed":
+        devices = Counter(f"mig-{each.replace('+', '.')}" for each in profiles) + Counter(gpu=whole)
+    elif strategy == "single" and whole < len(cards):
+        if not all(layouts) or len(set(profiles)) > 1:
+            raise PanicError("invalid MIG configuration for strategy single")
+        devices = {"gpu": len(profiles)}
+    else:
+        devices = {"gpu": len(cards)}
+    section = sharing.get(method, {})
+    replicas = {each["name"]: each["replicas"] for each in section.get("resources", ())}
+    found = {}
+    for name, count in devices.items():
+        shared = N + name in replicas
+        how = {"mps": "mps", "timeSlicing": "time-slicing"}[method] if shared else "none"
+        suffix = ".shared" if shared and section.get("renameByDefault") else ""
+        found[N + name] = count, replicas.get(N + name, 1), how, N + name + suffix
+    return found
+
+
+def plugin(pod):
+    machine, config = pod.machine, None
+    for new in _configs(pod):
+        if new:
+            config = new
+            if config != machine.plugin_config:
+                machine.disturb("a new plugin config")
+            machine.plugin_config = config
+        try:
+            if config and machine.plugin_panics_on in config.get("sharing", {}):
+                raise PanicError("runtime error: invalid memory address")
+            offered = offer(machine.cards, config) if config else {}
+        except PanicError as error:
+            pod.log(f"panic: {error}")
+            offered = {}
+        if any(each[2] == "mps" for each in offered.values()) and not machine.runs("mps"):
+            offered = {}  # it waits for the daemon
+        machine.offered = {name: count * replicas for count, replicas, _, name in offered.values()}
+        pod.ready = bool(offered) and not pod.crashes
+        yield
+
+
+def discovery_labels(cards, config):
+    labels = {f"{N}gpu.product": cards[0].model.replace(" ", "-")}
+    labels[f"{N}mps.capable"] = str("mps" in config.get("sharing", {})).lower()
+    labels |= {f"{N}gpu.count": str(len(cards)), f"{N}gpu.replicas": "0"}
+    labels[f"{N}gpu.sharing-strategy"] = "none"
+    if config["strategy"] != "none":
+        labels[f"{N}mig.strategy"] = config["strategy"]
+    try:
+        offered = offer(cards, config)
+    except PanicError:
+        return labels | {f"{N}gpu.product": labels[f"{N}gpu.product"] + "-MIG-INVALID"}
+    for resource, (count, replicas, how, name) in offered.items():
+        labels |= {f"{resource}.replicas": str(replicas), f"{resource}.sharing-strategy": how}
+        if resource != f"{N}gpu" or config["strategy"] == "single":
+            labels[f"{resource}.count"] = str(count)
+        if resource == f"{N}gpu":
+            sliced = config["strategy"] == "single" and cards[0].mig_enabled
+            labels[f"{N}gpu.product"] += f"-MIG-{cards[0].instances[0].profile}" if sliced else ""
+            labels[f"{N}gpu.product"] += "-SHARED" if replicas > 1 and name == resource else ""
+    return labels
+
+
+def discovery(pod):
+    machine, config = pod.machine, None
+    for new in _configs(pod):
+        if config := new or config:
+            labels = discovery_labels(machine.cards, config)
+            machine.label(dict.fromkeys(machine.discovered) | labels)
+            machine.discovered = labels
+        pod.ready = not pod.crashes
+        yield
+
+
+def mps(pod):
+    if any(card.mig_enabled for card in pod.machine.cards):
+        pod.machine.harm("the MPS daemon started on MIG")
+    try:
+        for _ in _configs(pod):
+            pod.ready = not pod.crashes
+            yield
+    finally:
+        pod.machine.disturb("the end of the MPS daemon")
+
+
+def _vgpu_settings(pod):
+    """Read once, at the start. A plugin that starts in hami-core turns MIG off."""
+    machine = pod.machine
+    entries = json.loads(pod.volume["config.json"])["nodeconfig"]
+    entry = next((each for each in entries if each["name"] == machine.name), {})
+    settings = {"operatingmode": "hami-core", "devicesplitcount": 10, "devicememoryscaling": 1}
+    settings |= {key: entry[key] for key in settings if entry.get(key)}
+    if settings != machine.plugin_config:
+        machine.disturb("a new plugin config")
+    machine.plugin_config = settings
+    while settings["operatingmode"] == machine.plugin_panics_on:
+        pod.log("panic: no MIG geometry is known for this model")
+        yield
+    for card in machine.cards:
+        set_layout(card, [] if settings["operatingmode"] == "mig" else None)
+    machine.publish()
+    return tuple(settings.values())
+
+
+def _stay(pod, annotation, text, offered):
+    pod.machine.patch({"metadata": {"annotations": {annotation: text}}})
+    pod.machine.offered, pod.ready = offered, True
+    while True:
+        yield
+
+
+def hami(pod):
+    mode, split, scaling = yield from _vgpu_settings(pod)
+    cards, split = pod.machine.cards, 7 if mode == "mig" else split
+    entries = [
+        {"id": each.uuid, "count": split, "devmem": int((each.memory >> 20) * scaling)}
+        | {"devcore": 100, "type": each.model, "mode": mode, "health": True}
+        for each in cards
+    ]
+    offered = {f"{N}gpu": len(cards) * split}
+    yield from _stay(pod, "hami.io/node-nvidia-register", json.dumps(entries), offered)
+
+
+def volcano(pod):
+    mode, split, _ = yield from _vgpu_settings(pod)
+    cards, split = pod.machine.cards, 7 if mode == "mig" else split
+    text = "".join(f"{e.uuid},{split},{e.memory >> 20},{e.model},true,{mode}:" for e in cards)
+    amounts = {"number": split, "memory": cards[0].memory >> 20, "cores": 100}
+    offered = {f"volcano.sh/vgpu-{name}": len(cards) * n for name, n in amounts.items()}
+    yield from _stay(pod, "volcano.sh/node-vgpu-register", text, offered)
