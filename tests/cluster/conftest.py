@@ -19,18 +19,14 @@ the release are put back. Anything else that a test makes, it removes.
 To build the image only once while working on a test, name a file for it in GPUTALLY_TEST_IMAGE.
 """
 
-import concurrent.futures
-import contextlib
 import os
-import tempfile
 from pathlib import Path
 
 import pytest
 
 pytest.register_assert_rewrite("tests.cluster.installation", "tests.cluster.node")
 
-from tests.cluster import image  # noqa: E402
-from tests.cluster.installation import Cluster  # noqa: E402
+from tests.cluster.installation import running_cluster  # noqa: E402
 from tests.support.programs import require  # noqa: E402
 
 
@@ -40,19 +36,7 @@ def installed():
     require("containerd", "runc", "buildah", "debootstrap")
     if os.geteuid() or not Path("/sys/fs/cgroup/memory").is_dir():
         pytest.skip("the one-node cluster needs root and cgroup v1")
-    with contextlib.ExitStack() as stack:
-        # Not below pytest's own directory: a socket's path may be 107 bytes at most.
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="node-")))
-        cluster = Cluster(scratch / "state")
-        archive = Path(os.environ.get("GPUTALLY_TEST_IMAGE") or scratch / "image.tar")
-        stack.callback(cluster.down)
-        with concurrent.futures.ThreadPoolExecutor() as pool:
-            started = pool.submit(cluster.up)
-            if not archive.exists():
-                image.build(archive)
-            started.result()
-        with cluster.network():
-            cluster.set_up(archive)
+    with running_cluster() as cluster:
         yield cluster
 
 

@@ -1,5 +1,6 @@
 """The node's GPUs: the simulated driver's state, and the device plugins that advertise them."""
 
+import contextlib
 import json
 
 from gputally.simulator.driver import device_file
@@ -42,6 +43,16 @@ class Gpus:
 
     def publish(self):
         self.driver.save(self._state_file)
+
+    def driver_is_open(self):
+        """Whether any process of the node has the stand-in for /dev/nvidiactl open."""
+        for process in self._node.path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError):
+                for descriptor in (process / "fd").iterdir():
+                    with contextlib.suppress(OSError):
+                        if descriptor.readlink().name == self.device_file.name:
+                            return True
+        return False
 
     def mig_resources(self):
         resources = {}

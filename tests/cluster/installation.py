@@ -1,15 +1,22 @@
 """The chart installed on the one-node cluster, and the pods that tests run beside it."""
 
+import concurrent.futures
+import contextlib
 import json
+import os
 import subprocess
+import tempfile
+from pathlib import Path
 
+from gputally.simulator.hami_cache import write_region
+from gputally.sources.agents import SELECTOR
 from tests.cluster import gpus, image
 from tests.cluster.node import Node
+from tests.deploy.chart import CHART
 from tests.support.agent import GPUTALLY, AgentClient
 from tests.support.waiting import eventually
 
-CHART = image.ROOT / "deploy/helm/gputally"
-AGENTS = "--selector=app.kubernetes.io/name=gputally,app.kubernetes.io/component=agent"
+AGENTS = f"--selector={SELECTOR}"
 SIMULATED_DRIVER = {
     "extraEnv": [
         {
@@ -26,6 +33,24 @@ VALUES = SIMULATED_DRIVER | {
     "readinessProbe": {"periodSeconds": 1},
 }
 _WORKLOAD = "gputally.test/workload"
+
+
+@contextlib.contextmanager
+def running_cluster():
+    with contextlib.ExitStack() as stack:
+        # Not below pytest's own directory: a socket's path may be 107 bytes at most.
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="node-")))
+        cluster = Cluster(scratch / "state")
+        archive = Path(os.environ.get("GPUTALLY_TEST_IMAGE") or scratch / "image.tar")
+        stack.callback(cluster.down)
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            started = pool.submit(cluster.up)
+            if not archive.exists():
+                image.build(archive)
+            started.result()
+        with cluster.network():
+            cluster.set_up(archive)
+        yield cluster
 
 
 class Cluster(Node):
@@ -74,20 +99,27 @@ class Cluster(Node):
         where = f"--namespace={self.namespace}"
         return image.run("helm", *arguments, where, env=self.environment, **options)
 
-    def install(self, *examples, **values):
+    def upgrade(self, *flags, **values):
+        command = "upgrade", "--install", "--create-namespace", self.release, CHART
+        return self.helm(*command, *flags, "--values=-", input=json.dumps(VALUES | values))
+
+    def install(self, *examples, wait=True, **values):
         """Install or upgrade, with these files of examples/ (HAMi's by default) and values."""
         files = [f"--values={CHART}/examples/{name}.yaml" for name in examples or ["hami"]]
-        command = "upgrade", "--install", "--create-namespace", self.release, CHART
-        self.helm(*command, *files, "--values=-", input=json.dumps(VALUES | values))
+        self.upgrade(*files, **values)
         self._changed = bool(examples or values)
-        daemonset = f"daemonset/{self.release}", f"--namespace={self.namespace}"
-        self.kubectl("rollout", "status", *daemonset, "--timeout=120s")
+        if wait:
+            daemonset = f"daemonset/{self.release}", f"--namespace={self.namespace}"
+            self.kubectl("rollout", "status", *daemonset, "--timeout=120s")
+
+    def agent_pods(self):
+        return self.get("pods", f"--namespace={self.namespace}", AGENTS)["items"]
 
     def agent_pod(self):
         """The agent's pod, once there is exactly one and it runs."""
 
         def find():
-            pods = self.get("pods", "--all-namespaces", AGENTS)["items"]
+            pods = self.agent_pods()
             assert len(pods) == 1, pods
             assert "deletionTimestamp" not in pods[0]["metadata"]
             assert "running" in pods[0]["status"]["containerStatuses"][0]["state"], pods[0]
@@ -98,9 +130,19 @@ class Cluster(Node):
     def agent(self):
         """A client of the agent's present pod."""
         client = AgentClient(10180)
-        client.url = f"http://{self.agent_pod()['status']['podIP']}:{client.port}"
-        eventually(lambda: client.get("/healthz"))
+
+        def connect():
+            client.url = f"http://{self.agent_pod()['status']['podIP']}:{client.port}"
+            return client.get("/healthz")
+
+        eventually(connect)
         return client
+
+    def in_agent(self, *command):
+        """Run it in the agent's container. Returns the CompletedProcess."""
+        name = self.agent_pod()["metadata"]["name"]
+        command = "kubectl", "exec", f"--namespace={self.namespace}", name, "--", *command
+        return subprocess.run(command, capture_output=True, text=True, env=self.environment)
 
     def gputally(self, *arguments, **options):
         """Run the command as the administrator. Returns the CompletedProcess."""
@@ -158,6 +200,11 @@ class Pod:
             device = variables.partition("\0")[0].partition(",")[0]
         self._processes.append(self._cluster.gpus.start_process(pid, device, memory, busy))
         return self._processes[-1]
+
+    def write_hami_cache(self, root, card, memory):
+        """As HAMi's library would, in the node's directory `root`."""
+        path = self._cluster.path(f"{root}/{self.get()['metadata']['uid']}_main/a.cache")
+        write_region(path, [card.uuid], {1: [memory]})
 
     def stop_using(self):
         while self._processes:

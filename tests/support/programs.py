@@ -12,6 +12,7 @@ _CONDA = "micromamba create -p ~/.cache/gputally-tools -c conda-forge"
 _KUBERNETES = f"{_CONDA} kubernetes-server kubernetes-node kubernetes-client kubernetes-helm etcd"
 _INSTALL = {
     "promtool": "apt-get install prometheus",
+    "prometheus-upstream": "bash .ci/install",
     "ip": "apt-get install iproute2",
     "busybox": "apt-get install busybox-static",
     **dict.fromkeys(("etcd", "kube-apiserver", "kubelet", "kubectl", "helm"), _KUBERNETES),
