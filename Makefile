@@ -4,8 +4,9 @@ VENV := .venv
 TOOLS ?= $(HOME)/.cache/gputally-tools
 export PATH := $(CURDIR)/$(VENV)/bin:$(TOOLS)/bin:$(PATH)
 BIN := $(VENV)/bin
+FUZZ_SECONDS ?= 60
 
-.PHONY: demo test lint test-gpu bench generate pins
+.PHONY: demo test lint test-gpu bench soak fuzz generate pins
 
 demo: $(VENV)/.runtime
 	$(BIN)/gputally demo $(ARGS)
@@ -25,11 +26,23 @@ test-gpu: $(VENV)/.dev
 bench: $(VENV)/.dev
 	unshare --mount $(BIN)/python -m benchmarks.footprint $(ARGS)
 
+soak: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+# atheris has wheels for few platforms, so it stays out of the pinned environment.
+fuzz: $(VENV)/.dev
+	$(BIN)/pip install --quiet --upgrade --target build/atheris atheris==3.0.0
+	set -e; export PYTHONPATH=build/atheris; targets=$$($(BIN)/python -m fuzz.fuzz); \
+	for target in $$targets; do \
+		$(BIN)/python -m fuzz.fuzz $$target -max_total_time=$(FUZZ_SECONDS) -verbosity=0; \
+	done
+
 generate: $(VENV)/.dev
 	$(BIN)/python -m grpc_tools.protoc -I exporter --python_out=exporter --pyi_out=exporter \
 		exporter/gputally/sources/kubelet/podresources.proto
 	$(BIN)/python -m gputally.agent.reference > docs/metrics.md
 	$(BIN)/python -m dashboards
+	deploy/kustomize/generate
 
 pins: $(VENV)/.dev
 	$(BIN)/pip install --quiet --upgrade --upgrade-strategy eager --editable '.[dev]'
