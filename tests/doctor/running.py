@@ -25,6 +25,7 @@ def troubles(output, exit_code):
 
 def doctor(*flags):
     result = run("--output=json", *flags)
+    assert result.stdout, result.stderr
     return troubles(result.stdout, result.exit_code)
 
 

@@ -1,7 +1,6 @@
 """The flags that say which agents to read: a cluster's, as kubectl finds it, or one at a URL."""
 
 import functools
-import os
 import ssl
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -83,8 +82,7 @@ class Target:
 
         if self.agent:
             return OneAgent(self.agent, self._tls(), self.request_timeout)
-        from_file = functools.partial(credentials.from_kubeconfig, self.kubeconfig, self.context)
-        sign_in = credentials.in_cluster if self._is_in_cluster() else from_file
+        sign_in = functools.partial(credentials.of_the_user, self.kubeconfig, self.context)
         return ClusterAgents(sign_in, self.agent_namespace, self.request_timeout)
 
     def chosen_namespace(self, *, default_to_all: bool = False) -> str | None:
@@ -93,19 +91,13 @@ class Target:
             return None if self.all_namespaces else self.namespace
         if self.agent or default_to_all:
             return None
-        if self._is_in_cluster():
+        if credentials.uses_own_account(self.kubeconfig, self.context):
             return (credentials.SERVICE_ACCOUNT / "namespace").read_text().strip()
         from kubernetes.config.kube_config import KubeConfigLoader, KubeConfigMerger
 
-        loader = KubeConfigLoader(KubeConfigMerger(self._kubeconfigs()).config, self.context)
+        merged = KubeConfigMerger(credentials.kubeconfigs(self.kubeconfig))
+        loader = KubeConfigLoader(merged.config, self.context)
         return str(loader.current_context["context"].get("namespace") or "default")
-
-    def _kubeconfigs(self) -> str:
-        return str(self.kubeconfig or os.environ.get("KUBECONFIG") or Path.home() / ".kube/config")
-
-    def _is_in_cluster(self) -> bool:
-        paths = self._kubeconfigs().split(os.pathsep)
-        return credentials.is_in_a_pod() and not any(Path(each).exists() for each in paths)
 
     def _tls(self) -> ssl.SSLContext:
         flag = "--agent-ca"

@@ -15,7 +15,7 @@ from gputally.control import ControlError, manifests
 from gputally.control.cluster import Cluster, Survey
 from gputally.control.components import Overrides
 from gputally.control.journal import Timing
-from gputally.control.kube import Api, load_settings
+from gputally.control.kube import Api
 from gputally.control.planning import NO_PLUGIN, plan_nodes, plan_wishes, select
 from gputally.control.plans import Plan
 from gputally.control.rights import missing_rights
@@ -25,6 +25,7 @@ from gputally.control.target import Target, Wish, load_wishes
 from gputally.files import InputError
 from gputally.model.text import as_text
 from gputally.sources.agents import TIMEOUT_SECONDS
+from gputally.sources.kubernetes.credentials import client_settings
 
 Flags = dict[str, Any]
 
@@ -62,7 +63,7 @@ def _survey(flags: Flags) -> Survey:
         flags["hami_configmap"],
     )
     reader = None if flags.get("no_agent", True) else agents.reader
-    return Survey(Cluster(Api(load_settings(kubeconfig, context)), reader, overrides))
+    return Survey(Cluster(Api(client_settings(kubeconfig, context)), reader, overrides))
 
 
 def _wishes(flags: Flags) -> Sequence[Wish]:

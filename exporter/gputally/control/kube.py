@@ -6,18 +6,16 @@ Its typed API is left out: it takes seconds to decode a large list, and drops un
 import contextlib
 import time
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlencode
 
 import msgspec
 import urllib3
-from kubernetes import client, config
+from kubernetes import client
 
 from gputally import __version__
 from gputally.control import ControlError
 from gputally.model.text import as_text
-from gputally.sources.kubernetes.credentials import CredentialsError
 
 T = TypeVar("T")
 
@@ -128,26 +126,3 @@ def _message(body: bytes) -> str:
     with contextlib.suppress(msgspec.DecodeError):
         return as_text(str(msgspec.json.decode(body, type=dict).get("message", "")), 600)
     return ""
-
-
-def load_settings(kubeconfig: Path | None, context: str | None) -> Any:
-    """As kubectl finds them: the path, $KUBECONFIG, ~/.kube/config, or a pod's own account."""
-    settings = client.Configuration()
-    try:
-        try:
-            file = str(kubeconfig) if kubeconfig else None
-            config.load_kube_config(file, context, settings, persist_config=False)
-        except config.ConfigException as error:
-            if kubeconfig or context:
-                raise
-            try:
-                config.load_incluster_config(settings)
-            except config.ConfigException:
-                raise error from None
-    except Exception as error:  # the library raises whatever a malformed file leads it to
-        reason = str(error).split("\n")[0]
-        raise CredentialsError(
-            f"cannot use the kubeconfig {kubeconfig or 'of this user'} ({reason}); "
-            "check it with kubectl version"
-        ) from error
-    return settings

@@ -16,12 +16,12 @@ from gputally.sources.kubernetes.credentials import Endpoint
 
 _LABEL_IT = "label it nvidia.com/gpu.present=true, and check nodeSelector and tolerations"
 _INSIDE = "to check it from inside, run gputally doctor in that pod with kubectl exec"
-# By a word in the last warning about a pod or the DaemonSet.
+# By a word in the last warning about a pod or the DaemonSet. The first two name volumes too.
 _FIXES = {
-    '"pod-resources"': "set kubeletRoot to the kubelet's --root-dir",
-    '"driver-': "correct driverDirectories",
     "podsecurity": "label the namespace pod-security.kubernetes.io/enforce=privileged",
     "security context constraint": "install with examples/openshift.yaml",
+    '"pod-resources"': "set kubeletRoot to the kubelet's --root-dir",
+    '"driver-': "correct driverDirectories",
     "runtimeclass": "correct runtimeClassName",
     "insufficient quota": "clear priorityClassName, or give the namespace a ResourceQuota for it",
     "image": "push the image, and check image.repository and imagePullSecrets",

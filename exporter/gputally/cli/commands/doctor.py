@@ -2,10 +2,8 @@ import asyncio
 import dataclasses
 import functools
 import logging
-import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import click
@@ -75,14 +73,12 @@ def _likely_scope(flags: Mapping[str, Any]) -> str:
     given = {name for name in _NODE_FLAGS if source(name) != ParameterSource.DEFAULT}
     if given - {"kubeconfig"}:
         return "node"
-    if _has_kubeconfig(flags) or flags["agent_namespace"]:
+    if (
+        credentials.has_kubeconfig(flags["kubeconfig"], flags["context"])
+        or flags["agent_namespace"]
+    ):
         return "cluster"
     return "prometheus" if flags["prometheus"] and not credentials.is_in_a_pod() else "node"
-
-
-def _has_kubeconfig(flags: Mapping[str, Any]) -> bool:
-    paths = (os.environ.get("KUBECONFIG") or f"{Path.home()}/.kube/config").split(os.pathsep)
-    return bool(flags["kubeconfig"] or flags["context"]) or any(map(os.path.exists, paths))
 
 
 async def _examine(scope: str, flags: Mapping[str, Any]) -> list[Finding]:
@@ -97,10 +93,7 @@ async def _examine(scope: str, flags: Mapping[str, Any]) -> list[Finding]:
         settings = settings_from({name: flags[name] for name in _NODE_FLAGS})
         findings = [replace(e, node=settings.node_name) for e in await node.examine(settings)]
     elif scope == "cluster":
-        file, context = flags["kubeconfig"], flags["context"]
-        from_file = functools.partial(credentials.from_kubeconfig, file, context)
-        inside = credentials.is_in_a_pod() and not _has_kubeconfig(flags)
-        sign_in = credentials.in_cluster if inside else from_file
+        sign_in = functools.partial(credentials.of_the_user, flags["kubeconfig"], flags["context"])
         findings = await cluster.examine(sign_in, flags["agent_namespace"])
     if server:
         answering = {each.node for each in findings if (each.check, each.status) == ("agent", "ok")}

@@ -1,9 +1,11 @@
 """Where the API server is, and how to sign in to it."""
 
+import contextlib
 import os
 import ssl
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gputally.files import InputError
 
@@ -41,28 +43,60 @@ def in_cluster(account: Path = SERVICE_ACCOUNT) -> Endpoint:
     return Endpoint(url, _lenient(tls), {"Authorization": f"Bearer {token}"})
 
 
-def from_kubeconfig(path: Path | None, context: str | None = None) -> Endpoint:
-    """With no path, $KUBECONFIG or ~/.kube/config."""
+def kubeconfigs(path: Path | None) -> str:
+    """As kubectl finds them. There may be several, as in $PATH."""
+    return str(path or os.environ.get("KUBECONFIG") or Path.home() / ".kube/config")
+
+
+def has_kubeconfig(path: Path | None, context: str | None) -> bool:
+    found = (Path(each).is_file() for each in kubeconfigs(path).split(os.pathsep))
+    return bool(path or context) or any(found)
+
+
+def uses_own_account(path: Path | None, context: str | None) -> bool:
+    return is_in_a_pod() and not has_kubeconfig(path, context)
+
+
+def of_the_user(path: Path | None, context: str | None) -> Endpoint:
+    return in_cluster() if uses_own_account(path, context) else from_kubeconfig(path, context)
+
+
+def client_settings(path: Path | None, context: str | None) -> Any:
+    """The same as the `kubernetes` client's Configuration."""
     # Imported here, since the in-cluster agent has no use for its 40 MiB.
     from kubernetes import client, config
 
-    try:
-        settings = client.Configuration()
-        file = str(path) if path else None
-        config.load_kube_config(file, context, settings, persist_config=False)
+    settings = client.Configuration()
+    with _blaming_the_kubeconfig(path):
+        if uses_own_account(path, context):
+            config.load_incluster_config(settings)
+        else:
+            config.load_kube_config(kubeconfigs(path), context, settings, persist_config=False)
+    return settings
+
+
+def from_kubeconfig(path: Path | None, context: str | None = None) -> Endpoint:
+    settings = client_settings(path, context)
+    with _blaming_the_kubeconfig(path):
         tls = ssl.create_default_context(cafile=settings.ssl_ca_cert)
         if not settings.verify_ssl:
             tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
         if settings.cert_file:
             tls.load_cert_chain(settings.cert_file, settings.key_file)
         headers = {each["key"]: each["value"] for each in settings.auth_settings().values()}
+    return Endpoint(settings.host.rstrip("/"), _lenient(tls), headers, settings.tls_server_name)
+
+
+@contextlib.contextmanager
+def _blaming_the_kubeconfig(path: Path | None) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # the library raises whatever a malformed file leads it to
         reason = str(error).split("\n")[0]
         raise CredentialsError(
             f"cannot use the kubeconfig {path or 'of this user'} ({reason}); "
             "check it with kubectl version"
         ) from error
-    return Endpoint(settings.host.rstrip("/"), _lenient(tls), headers, settings.tls_server_name)
 
 
 def _lenient(tls: ssl.SSLContext) -> ssl.SSLContext:
