@@ -51,7 +51,7 @@ def load_yaml(path: Path, shape: type[T]) -> T:
         documents = [node for node in yaml.compose_all(text, yaml.SafeLoader) if _is_set(node)]
         if len(documents) > 1:
             raise InputError(f"{path}: holds several YAML documents; merge them into one")
-        data = _Flattener(path).plain(documents[0]) if documents else {}
+        data = _Flattener(path, text).plain(documents[0]) if documents else {}
         return msgspec.convert(data, shape, strict=False)
     except msgspec.ValidationError as error:
         raise InputError(f"{path}: {_explain(str(error), shape)}") from error
@@ -72,8 +72,8 @@ def _is_set(node: yaml.Node) -> bool:
 class _Flattener:
     """Turns YAML nodes into dicts, lists and strings. A key without a value counts as left out."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, text: str) -> None:
+        self._path, self._text = path, text
         self._values = 0
 
     def plain(self, node: yaml.Node) -> Any:
@@ -88,12 +88,14 @@ class _Flattener:
 
     def _mapping(self, node: yaml.MappingNode) -> dict[str, Any]:
         seen = set()
-        for key, _ in node.value:
+        for key, value in node.value:
+            where = f"{self._path}, line {key.start_mark.line + 1}"
             if str(key.value) in seen:
-                raise InputError(
-                    f"{self._path}, line {key.start_mark.line + 1}: "
-                    f"the key {key.value!r} is given twice; merge the two"
-                )
+                raise InputError(f"{where}: the key {key.value!r} is given twice; merge the two")
+            # Between braces a comma ends a value, so that {price: 2,50} would be 2.
+            between = self._text[key.end_mark.index : value.start_mark.index]
+            if node.flow_style and ":" not in between:
+                raise InputError(f"{where}: {key.value!r} stands alone; quote a value with a comma")
             seen.add(str(key.value))
         merged = yaml.MappingNode(node.tag, list(node.value))
         yaml.SafeLoader("").flatten_mapping(merged)  # resolves `<<`
