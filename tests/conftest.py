@@ -57,3 +57,16 @@ def apiserver(tmp_path_factory):
 
     with RealApiServer(tmp_path_factory.mktemp("apiserver")) as server:
         yield server
+
+
+@pytest.fixture
+def pki(tmp_path):
+    """A directory with the certificates and keys `ca`, `server` and `scraper`."""
+    from tests.support.certificates import issue
+    from tests.support.programs import require
+
+    require("openssl")
+    issue(tmp_path, "ca", "DNS:ca", signer=None)
+    issue(tmp_path, "server", "IP:127.0.0.1")
+    issue(tmp_path, "scraper", "DNS:prometheus.example.com")
+    return tmp_path

@@ -6,7 +6,6 @@ import http.client
 import json
 import socket
 import ssl
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from urllib.parse import quote
@@ -20,7 +19,8 @@ from gputally.agent.web_config import WebConfig
 from gputally.cli import main
 from gputally.simulator.hardware import A100
 from tests.support.agent import GPUTALLY, serve_flags
-from tests.support.programs import background, free_port, require
+from tests.support.certificates import issue
+from tests.support.programs import background, free_port
 from tests.support.prometheus import prometheus, scrape_job
 from tests.support.waiting import eventually
 
@@ -28,27 +28,6 @@ PASSWORD = "grüß: dich"
 HASH = bcrypt.hashpw(PASSWORD.encode(), bcrypt.gensalt(4)).decode().replace("$2b$", "$2y$")
 TLS = {"cert_file": "server.crt", "key_file": "server.key"}
 MUTUAL = TLS | {"client_ca_file": "ca.crt", "client_auth_type": "RequireAndVerifyClientCert"}
-
-
-def issue(directory, name, san, signer="ca"):
-    command = ["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256"]
-    command += ["-nodes", "-keyout", f"{name}.key", "-out", f"{name}.crt", "-subj", f"/CN={name}"]
-    command += ["-addext", f"subjectAltName={san}"]
-    if signer:
-        command += ["-CA", f"{signer}.crt", "-CAkey", f"{signer}.key"]
-        command += ["-addext", "basicConstraints=CA:FALSE"]
-    else:
-        command += ["-addext", "keyUsage=keyCertSign"]
-    subprocess.run(command, cwd=directory, check=True, capture_output=True)
-
-
-@pytest.fixture
-def pki(tmp_path):
-    require("openssl")
-    issue(tmp_path, "ca", "DNS:ca", signer=None)
-    issue(tmp_path, "server", "IP:127.0.0.1")
-    issue(tmp_path, "scraper", "DNS:prometheus.example.com")
-    return tmp_path
 
 
 class Server:
