@@ -8,10 +8,10 @@ import urllib.request
 class StandIn(http.server.ThreadingHTTPServer):
     """`answer(request)` gives a body, or (status, body), or (status, body, headers)."""
 
-    def __init__(self, answer, tls=None):
-        super().__init__(("127.0.0.1", 0), _Handler)
+    def __init__(self, answer, tls=None, host="127.0.0.1"):
+        super().__init__((host, 0), _Handler)
         self.answer, self.requests = answer, []
-        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
+        self.url = f"{'https' if tls else 'http'}://{host}:{self.server_port}"
         if tls:
             self.socket = tls.wrap_socket(self.socket, server_side=True)
 

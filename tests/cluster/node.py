@@ -15,7 +15,7 @@ _CLONE_NEWNET = 0x40000000
 
 
 class Node:
-    name = "gpu-1"
+    name, address = "gpu-1", "10.99.0.1"  # on its own network
 
     def __init__(self, state):
         self.state = state
