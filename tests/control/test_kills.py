@@ -7,7 +7,7 @@ import types
 
 import pytest
 
-from gputally.control import journal
+from gputally.control.apply import journal
 from gputally.control.kube import Api
 from tests.control.installs import N
 from tests.control.user import QUICKLY

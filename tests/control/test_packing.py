@@ -6,12 +6,12 @@ import msgspec
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gputally.control.history import History, Holding, Peak, Workload
 from gputally.control.objects import Pod
-from gputally.control.packing import Host, Item, pack
-from gputally.control.pools import Pool
-from gputally.control.sizing import Policy
-from gputally.control.suggest import Adviser
+from gputally.control.suggest.advice import Adviser
+from gputally.control.suggest.history import History, Holding, Peak, Workload
+from gputally.control.suggest.packing import Host, Item, pack
+from gputally.control.suggest.pools import Pool
+from gputally.control.suggest.sizing import Policy
 from tests.control.cards import PROFILES, fits, slices
 
 GIB = 2**30

@@ -8,8 +8,8 @@ import yaml
 from click.testing import CliRunner
 
 from gputally.cli import main
-from gputally.cli.sharing_views import Page
-from gputally.control import worksite
+from gputally.cli.views.sharing import Page
+from gputally.control.apply import worksite
 from tests.support.waiting import eventually
 
 ROOT = Path(__file__).parents[2]

@@ -21,9 +21,9 @@ from gputally.chargeback.coverage import REQUIRED
 from gputally.chargeback.formats import csv, focus, html, json, words
 from gputally.chargeback.store import parse_selector
 from gputally.chargeback.tally import DIMENSIONS, Tally
-from gputally.cli import report_table
 from gputally.cli.output import write_whole
 from gputally.cli.prometheus_options import endpoint
+from gputally.cli.views import bill as bill_view
 from gputally.files import InputError
 
 
@@ -72,7 +72,7 @@ def run(flags: Flags) -> int:
     else:
         click.echo(text.encode(), nl=False)
     if flags.output_file or flags.output in ("csv", "focus"):
-        click.echo("\n".join([words.coverage(bill), *report_table.remarks(bill)]), err=True)
+        click.echo("\n".join([words.coverage(bill), *bill_view.remarks(bill)]), err=True)
     return 0
 
 
@@ -165,14 +165,14 @@ def _shortfall(bill: Bill) -> list[str]:
     return [
         f"Error: coverage is below {REQUIRED:.0%}; --allow-gaps reports what there is.",
         words.coverage(bill),
-        *report_table.remarks(bill),
+        *bill_view.remarks(bill),
     ]
 
 
 def _render(bill: Bill, flags: Flags) -> str:
     if flags.output == "table":
         colour = sys.stdout.isatty() and not flags.output_file and "NO_COLOR" not in os.environ
-        return report_table.render(bill, colour=colour)
+        return bill_view.render(bill, colour=colour)
     if flags.output == "focus":
         return focus.render(bill, flags.issuer)
     return {"json": json.render, "csv": csv.render, "html": html.render}[flags.output](bill)

@@ -10,16 +10,17 @@ from typing import Any
 import click
 
 from gputally.cli.agent_options import Target as AgentFlags
-from gputally.cli.sharing_views import Page, manifest_text
-from gputally.control import ControlError, manifests
+from gputally.cli.views.sharing import Page, manifest_text
+from gputally.control import ControlError
+from gputally.control.apply.journal import Timing
+from gputally.control.apply.rights import missing_rights
+from gputally.control.apply.rollout import Rollout
 from gputally.control.cluster import Cluster, Survey
 from gputally.control.components import Overrides
-from gputally.control.journal import Timing
 from gputally.control.kube import Api
-from gputally.control.planning import NO_PLUGIN, plan_nodes, plan_wishes, select
-from gputally.control.plans import Plan
-from gputally.control.rights import missing_rights
-from gputally.control.rollout import Rollout
+from gputally.control.plan import manifests
+from gputally.control.plan.planning import NO_PLUGIN, plan_nodes, plan_wishes, select
+from gputally.control.plan.plans import Plan
 from gputally.control.status import status_of
 from gputally.control.target import Target, Wish, load_wishes
 from gputally.files import InputError

@@ -14,13 +14,13 @@ from gputally.chargeback.client import Client
 from gputally.chargeback.store import Store, parse_selector
 from gputally.cli.output import write_whole
 from gputally.cli.prometheus_options import endpoint
-from gputally.cli.sharing_views import Page
 from gputally.cli.views import figures
+from gputally.cli.views.sharing import Page
 from gputally.control.cluster import Survey
-from gputally.control.history import History, read_history
-from gputally.control.planning import select
-from gputally.control.sizing import Policy
-from gputally.control.suggest import Advice, Suggestion, suggest
+from gputally.control.plan.planning import select
+from gputally.control.suggest.advice import Advice, Suggestion, suggest
+from gputally.control.suggest.history import History, read_history
+from gputally.control.suggest.sizing import Policy
 from gputally.control.target import Wish, dump_wishes
 from gputally.files import InputError
 

@@ -7,7 +7,7 @@ from gputally.control.change import progress_of
 from gputally.control.cluster import NodeView, Survey
 from gputally.control.kube import ApiError
 from gputally.control.outcome import in_effect, mismatches
-from gputally.control.planning import NO_PLUGIN
+from gputally.control.plan.planning import NO_PLUGIN
 from gputally.control.setups import setup_of
 from gputally.model import Record
 from gputally.model.text import as_text

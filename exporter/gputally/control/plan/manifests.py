@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from gputally.control import steps
 from gputally.control.cluster import Survey
 from gputally.control.objects import Ref
-from gputally.control.plans import Edit, Plan
+from gputally.control.plan import steps
+from gputally.control.plan.plans import Edit, Plan
 
 Manifest = dict[str, Any]
 

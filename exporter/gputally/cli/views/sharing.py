@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from rich.text import Text
 
 from gputally.cli.views.terminal import Terminal
-from gputally.control import manifests, steps
-from gputally.control.manifests import Revision
-from gputally.control.plans import Plan
-from gputally.control.run import Result
+from gputally.control.apply.run import Result
+from gputally.control.plan import manifests, steps
+from gputally.control.plan.manifests import Revision
+from gputally.control.plan.plans import Plan
 from gputally.control.status import NodeStatus
 from gputally.model.text import as_text
 

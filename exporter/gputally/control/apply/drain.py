@@ -3,11 +3,11 @@
 import time
 
 from gputally.control import ControlError
-from gputally.control.blockers import blockers
-from gputally.control.journal import HeldError
+from gputally.control.apply.journal import HeldError
+from gputally.control.apply.worksite import InterruptedRunError, Worksite
 from gputally.control.kube import ApiError
 from gputally.control.objects import Pod
-from gputally.control.worksite import InterruptedRunError, Worksite
+from gputally.control.plan.blockers import blockers
 
 
 class Drain:

@@ -4,7 +4,7 @@ from gputally.control import ControlError, vgpu_config
 from gputally.control.change import Step
 from gputally.control.components import TITLES
 from gputally.control.outcome import Outcome, mismatches
-from gputally.control.plans import Plan, check_editable
+from gputally.control.plan.plans import Plan, check_editable
 from gputally.control.setups import VgpuSetup
 from gputally.control.target import Target
 

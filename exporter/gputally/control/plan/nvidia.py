@@ -18,7 +18,7 @@ from gputally.control.outcome import (
     nvidia_outcome,
     same_instances,
 )
-from gputally.control.plans import Edit, Plan, Wiring, check_editable
+from gputally.control.plan.plans import Edit, Plan, Wiring, check_editable
 from gputally.control.setups import OPERATORS_MIG_CONFIG_MAP, NvidiaSetup, generated_config_map
 from gputally.control.target import Target
 from gputally.sharing.reconfiguration import MIG_STATE_LABEL

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gputally.attribution.workload import workload_of
-from gputally.control.history import History, Holding, Peak, Workload
 from gputally.control.objects import Pod, counts_devices
-from gputally.control.pools import Pool
+from gputally.control.suggest.history import History, Holding, Peak, Workload
+from gputally.control.suggest.pools import Pool
 from gputally.control.target import MAX_CARDS
 from gputally.model import MIB, cluster
 from gputally.model.text import as_text

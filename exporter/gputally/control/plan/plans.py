@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from gputally.control import ControlError
-from gputally.control.blockers import Blocker
 from gputally.control.change import Change, Progress, Step
 from gputally.control.cluster import NodeView, Survey
 from gputally.control.objects import ClusterPolicy, Ref
 from gputally.control.outcome import Outcome
+from gputally.control.plan.blockers import Blocker
 from gputally.control.target import Target
 
 

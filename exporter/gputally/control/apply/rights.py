@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from gputally.control import steps
+from gputally.control.apply.journal import EVENT_NAMESPACE
 from gputally.control.cluster import Survey
-from gputally.control.journal import EVENT_NAMESPACE
-from gputally.control.plans import Plan
+from gputally.control.plan import steps
+from gputally.control.plan.plans import Plan
 
 _REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 

@@ -6,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from gputally.control import ControlError
+from gputally.control.apply.journal import Timing
+from gputally.control.apply.run import Result, Run
+from gputally.control.apply.worksite import Worksite
 from gputally.control.cluster import Cluster, Survey
-from gputally.control.journal import Timing
-from gputally.control.planning import plan_nodes
-from gputally.control.plans import Plan
-from gputally.control.run import Result, Run
-from gputally.control.worksite import Worksite
+from gputally.control.plan.planning import plan_nodes
+from gputally.control.plan.plans import Plan
 from gputally.files import InputError
 
 

@@ -1,10 +1,9 @@
-"""From what is asked to a plan for each node. Nothing here writes."""
+"""Choosing the nodes, and making a plan for each."""
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 
 from gputally.control import ControlError, mig_config
-from gputally.control.blockers import blockers, stranded
 from gputally.control.change import Change, progress_of
 from gputally.control.cluster import Cluster, NodeView, Survey, has_gpus
 from gputally.control.components import TITLES
@@ -12,11 +11,12 @@ from gputally.control.geometry import is_sliced
 from gputally.control.kube import ApiError
 from gputally.control.objects import Node
 from gputally.control.outcome import Outcome, in_effect, mismatches
-from gputally.control.plan_nvidia import NvidiaPlanner
-from gputally.control.plan_vgpu import vgpu_steps
-from gputally.control.plans import Plan
+from gputally.control.plan.blockers import blockers, stranded
+from gputally.control.plan.nvidia import NvidiaPlanner
+from gputally.control.plan.plans import Plan
+from gputally.control.plan.steps import check_defined, present_value
+from gputally.control.plan.vgpu import vgpu_steps
 from gputally.control.setups import NvidiaSetup, VgpuSetup, setup_of
-from gputally.control.steps import check_restorable, present_value
 from gputally.control.target import Target, Wish
 from gputally.files import InputError
 from gputally.model.text import as_text
@@ -166,7 +166,7 @@ def _plan_rollback(survey: Survey, plan: Plan) -> None:
     for step in progress.change.steps[: progress.begun]:
         if progress.phase == "applied" and present_value(survey, plan.view, step) != step.after:
             raise ControlError("it was changed by hand after the last apply; apply a mode instead")
-        check_restorable(survey, step)
+        check_defined(survey, step.reversed())
     plan.change = progress.change
     if progress.phase == "applied":
         _check_manager_idle(plan.view)

@@ -5,12 +5,12 @@ import time
 from collections.abc import Callable, Sequence
 
 from gputally.control import ControlError
+from gputally.control.apply.journal import Journal, Timing
 from gputally.control.cluster import Cluster, NodeView
 from gputally.control.components import Role
-from gputally.control.journal import Journal, Timing
 from gputally.control.kube import ApiError
 from gputally.control.objects import Node
-from gputally.control.plans import Edit
+from gputally.control.plan.plans import Edit
 from gputally.sources.agents import NodeReading
 
 _SHOWN = 4

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gputally.control.pools import Pool
+from gputally.control.suggest.pools import Pool
 
 
 class Item(NamedTuple):

@@ -6,16 +6,18 @@ from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from gputally.control import ControlError, steps
+from gputally.control import ControlError
+from gputally.control.apply.drain import Drain
+from gputally.control.apply.journal import HeldError
+from gputally.control.apply.taking import take
+from gputally.control.apply.worksite import InterruptedRunError, Worksite
 from gputally.control.change import VERSION, Change, Progress
 from gputally.control.cluster import POLICIES
-from gputally.control.drain import Drain
-from gputally.control.journal import HeldError
 from gputally.control.kube import ApiError
 from gputally.control.objects import Pod
 from gputally.control.outcome import Outcome, mismatches
-from gputally.control.plans import Plan
-from gputally.control.worksite import InterruptedRunError, Worksite
+from gputally.control.plan import steps
+from gputally.control.plan.plans import Plan
 from gputally.model.text import as_text
 
 _LOG_LINES_READ, _LOG_LINES_SHOWN = 200, 8
@@ -140,7 +142,7 @@ class Run:
                 step = change.steps[number - 1]
                 journal.record(phase="applying", begun=number, previous=None)
                 journal.event("Step", steps.describe(step))
-                steps.take(self._site, self._drain, step)
+                take(self._site, self._drain, step)
             self._verify(change.wanted)
         except (HeldError, InterruptedRunError):
             raise
@@ -161,7 +163,7 @@ class Run:
                 step = change.steps[number - 1].reversed()
                 journal.record(begun=number)
                 journal.event("Step", f"rolling back: {steps.describe(step)}")
-                steps.take(self._site, self._drain, step)
+                take(self._site, self._drain, step)
             reached = self._verify(*change.original)
         except (HeldError, InterruptedRunError, ApiError):
             raise

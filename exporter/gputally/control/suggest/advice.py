@@ -1,4 +1,4 @@
-"""The smallest size for each workload, and the node layouts that serve them."""
+"""Sizing and packing each pool of nodes, and summing up the result."""
 
 import math
 from collections import Counter, defaultdict
@@ -7,17 +7,17 @@ from collections.abc import Iterable, Iterator, Sequence
 import msgspec
 
 from gputally.control import ControlError
-from gputally.control.blockers import blockers
 from gputally.control.cluster import NodeView, Survey
 from gputally.control.geometry import geometry_of
-from gputally.control.history import History, Holding, Peak
 from gputally.control.kube import ApiError
 from gputally.control.objects import Pod, counts_devices, is_gpu_resource
 from gputally.control.outcome import in_effect
-from gputally.control.packing import Host, Item, Packing, pack
-from gputally.control.pools import Kind, Pool
+from gputally.control.plan.blockers import blockers
 from gputally.control.setups import NvidiaSetup
-from gputally.control.sizing import TOO_LITTLE_HISTORY, Need, Policy, Sizer, asked_for
+from gputally.control.suggest.history import History, Holding, Peak
+from gputally.control.suggest.packing import Host, Item, Packing, pack
+from gputally.control.suggest.pools import Kind, Pool
+from gputally.control.suggest.sizing import TOO_LITTLE_HISTORY, Need, Policy, Sizer, asked_for
 from gputally.control.target import Wish
 from gputally.model import Record
 

@@ -1,0 +1,1 @@
+"""From what is asked to the steps for each node. Nothing here writes."""
