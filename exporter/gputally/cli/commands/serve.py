@@ -11,6 +11,7 @@ from gputally.agent.web_config import WebConfig
 from gputally.cli.node_options import FILE, node_options, option, settings_from
 from gputally.cli.params import Address, Listen
 from gputally.cli.running import quieten_grpc, run_until_signal
+from gputally.sources import heap
 
 
 @click.command("serve")
@@ -22,6 +23,7 @@ def command(listen: Address, web_config_file: Path | None, **flags: Any) -> None
 
     Each flag can also be set in the environment: --node-name as GPUTALLY_NODE_NAME.
     """
+    heap.keep_compact()
     quieten_grpc()
     run_until_signal(_serve(settings_from(flags), listen, WebConfig(web_config_file)), logging.INFO)
 

@@ -2,20 +2,18 @@
 
 import asyncio
 import contextlib
-import ctypes
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Set
 from pathlib import Path
 
 from gputally.model.cluster import Pod, PodGrants
+from gputally.sources import heap
 from gputally.sources.health import Health
 from gputally.sources.kubelet.client import KubeletClient, KubeletError, Listing
 
 RESYNC_SECONDS = 30
 MIN_GAP_SECONDS = 0.2  # a storm of pod events becomes five calls a second
-
-_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)
 
 
 class Kubelet:
@@ -91,7 +89,7 @@ class Kubelet:
         if time.monotonic() >= self._allocatable_due:
             self._allocatable_due = time.monotonic() + RESYNC_SECONDS - 1
             allocatable = await asyncio.to_thread(self._client.allocatable)
-        _malloc_trim(0)  # glibc would keep what a large reply or a burst of pods took, for ever
+        heap.trim()
         self.allocatable = allocatable
         self.grants = join(self.grants, before, listing, self._pods())
 
