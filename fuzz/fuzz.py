@@ -14,7 +14,7 @@ with atheris.instrument_imports(include=["gputally"]):
     from gputally.agent.settings import load_config
     from gputally.agent.web_config import WebConfig
     from gputally.chargeback import rates
-    from gputally.control import geometry, target
+    from gputally.control import ControlError, geometry, target
     from gputally.files import InputError
     from gputally.ledger import checkpoint
     from gputally.model.cluster import Container, Metadata
@@ -76,14 +76,14 @@ def cache_files(data):
 def refused_in_one_line():
     try:
         yield
-    except InputError as error:
+    except (InputError, ControlError) as error:
         assert "\n" not in str(error)  # noqa: PT017
 
 
 def layouts(data):
     with refused_in_one_line():
         for layout in target.parse_layouts(tuple(as_text(data).split("|"))).values():
-            geometry.geometry_of("NVIDIA A100-SXM4-80GB").check(layout)
+            geometry.geometry_of("NVIDIA A100-SXM4-80GB").check(layout or ())
 
 
 def load(data, loader):
