@@ -119,7 +119,7 @@ _agents = _together(
 
 @click.group("sharing", epilog=_EXAMPLES)
 def command() -> None:
-    """Change how nodes share their GPUs, safely, and find what to change it to."""
+    """Change how nodes share their GPUs, safely."""
 
 
 def _dispatch(name: str, flags: dict[str, Any]) -> None:
@@ -145,7 +145,7 @@ def plan(**flags: Any) -> None:
 @command.command()
 @_together(_nodes, _target, _run, _cluster, _agents)
 def apply(**flags: Any) -> None:
-    """Cordon, drain, change, verify and uncordon; roll back on failure."""
+    """Drain, change and verify nodes. A failure is rolled back."""
     _dispatch("apply", flags)
 
 
@@ -189,5 +189,5 @@ def rollback(**flags: Any) -> None:
 @_together(_output("text", "json"), _cluster)
 @prometheus_options
 def suggest(**flags: Any) -> None:
-    """Propose the smallest size for each workload, and layouts that free cards."""
+    """Propose sizes for workloads, and layouts that free cards."""
     _dispatch("suggest", flags)
