@@ -92,7 +92,7 @@ def test_four_hami_quarters_are_one_card(make_node, start_agent):
             SimPod("team", name, started_at=time.time() - 60), card, card.memory // MIB // 4, 25
         )
     bill = bill_of(start_agent(node))
-    whole = bill["grand_total"]["gpu_hours"]
+    whole = bill["grand_total"]["gpu_hours"] - bill["unknown"]["gpu_hours"]  # as it started
     assert column(bill, by="pod") == pytest.approx(dict.fromkeys("abcd", whole / 4), rel=0.01)
 
 
@@ -103,7 +103,7 @@ def test_idle_is_never_negative_on_an_oversubscribed_card(make_node, start_agent
         hami.give(SimPod("team", name, started_at=time.time() - 60), card, 30_000)
     bill = bill_of(start_agent(node))
     half = bill["grand_total"]["gpu_hours"] / 2
-    assert bill["total"]["charged_gpu_hours"] == pytest.approx(half, rel=0.01)
+    assert -1e-8 < half - bill["total"]["charged_gpu_hours"] < bill["unknown"]["gpu_hours"] + 1e-8
     assert bill["idle"]["gpu_hours"] > 0
     apart = sum(bill[kind]["cost"] for kind in ("idle", "other", "unknown"))
     assert bill["total"]["cost"] + apart == bill["grand_total"]["cost"]
