@@ -85,7 +85,7 @@ def render(config: PluginConfig, base: str) -> tuple[str, str]:
         ours = {"renameByDefault": config.rename, "resources": resources}
         document["sharing"] = {section: (earlier.get(section) or {}) | ours}
     text = "version: v1\n" + (yaml.safe_dump(document) if document else "")
-    kind = f"{config.method}-{max(config.replicas.values())}" if config.replicas else "exclusive"
+    kind = f"{config.method}-{max(config.replicas.values())}" if config.replicas else "unshared"
     return content_name(kind, text), text
 
 
