@@ -6,7 +6,7 @@ from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
 from gputally import __version__
-from gputally.model.counters import CARD_STATES, USAGE_COUNTERS
+from gputally.model.counters import CARD_STATES, TENANT_LABELS, USAGE_COUNTERS
 from gputally.model.snapshot import (
     CardUsage,
     ContainerUsage,
@@ -48,7 +48,6 @@ _MIG = (*_CARD, "mig_uuid", "mig_profile")
 
 
 _CONTAINER = (*_MIG, "namespace", "pod", "uid", "container", "tenant", "sharing")
-_TENANT = ("tenant", "namespace", "model", "sharing", "mig_profile")
 
 
 def _card_labels(card: CardUsage) -> Labels:
@@ -133,9 +132,9 @@ IDENTITIES = Group(
 
 TENANTS = Group(
     "Tenants",
-    ("node", *_TENANT),
+    ("node", *TENANT_LABELS),
     lambda snapshot: (
-        ({name: getattr(each, name) for name in _TENANT}, each) for each in snapshot.tenants
+        ({name: getattr(each, name) for name in TENANT_LABELS}, each) for each in snapshot.tenants
     ),
     (
         _gauge(
@@ -339,7 +338,7 @@ GROUPS = (
     CARDS,
     INSTANCES,
     _ledger_group("container", _CONTAINER, _usage_counters("container")),
-    _ledger_group("tenant", ("node", *_TENANT), _usage_counters("tenant")),
+    _ledger_group("tenant", ("node", *TENANT_LABELS), _usage_counters("tenant")),
     _ledger_group("card", (*_CARD, "model"), _CARD_COUNTERS),
     AGENT,
 )

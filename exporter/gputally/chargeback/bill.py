@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple
 
 from gputally.chargeback.coverage import Coverage
 from gputally.chargeback.money import apportion, cent_of, rounded_sum
@@ -13,13 +13,12 @@ from gputally.chargeback.rates import Product, Rates
 from gputally.chargeback.tally import Cell, Group, Tally, add_to
 from gputally.chargeback.usage import Amounts
 from gputally.files import InputError
+from gputally.model.groups import group_by
 
 Basis = Literal["charged", "allocated", "compute"]
 REMAINDERS = ("idle", "other", "unknown", "unattributed", "waived")
 _JOULES_PER_KWH = 3.6e6
 _ZERO = Decimal(0)
-
-Key = TypeVar("Key", bound=Hashable)
 
 
 class Terms(NamedTuple):
@@ -193,13 +192,6 @@ def draw_up(tally: Tally, terms: Terms, coverage: Coverage, source: str, *, has_
     if terms.rates:
         _round(bill, cent_of(terms.rates.currency))
     return bill
-
-
-def group_by(lines: Iterable[Line], key: Callable[[Line], Key]) -> dict[Key, list[Line]]:
-    groups = defaultdict(list)
-    for line in lines:
-        groups[key(line)].append(line)
-    return groups
 
 
 def _paid_seconds(amounts: Amounts, basis: Basis) -> float:

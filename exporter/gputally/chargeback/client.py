@@ -14,6 +14,7 @@ from yarl import URL
 from gputally import __version__
 from gputally.files import InputError
 from gputally.model.text import as_text
+from gputally.sources.replies import read_up_to
 
 MAX_REPLY_BYTES = 128 * 2**20
 RETRY_PAUSES = (0.5, 2.0, 6.0)
@@ -87,7 +88,7 @@ class Client:
             # A redirect would take the tenant's header, which may be a secret, elsewhere.
             async with self._session.get(url, allow_redirects=False) as response:
                 self._answered = True
-                body = await self._body(response)
+                body = await read_up_to(response, MAX_REPLY_BYTES)
         except aiohttp.ClientSSLError as error:
             reason = getattr(error.os_error, "verify_message", "") or "the handshake failed"
             raise InputError(
@@ -102,17 +103,11 @@ class Client:
             raise _PassingError(
                 f"{self.name} broke off its reply; check http:// or https://, and --cert-file"
             ) from error
+        if body is None:
+            raise TooMuchError(f"{self.name} sent over 128 MiB at once; shorten the period")
         if response.status != 200:
             raise self._refusal(response, body)
         return body
-
-    async def _body(self, response: aiohttp.ClientResponse) -> bytes:
-        body = bytearray()
-        async for chunk in response.content.iter_any():
-            body += chunk
-            if len(body) > MAX_REPLY_BYTES:
-                raise TooMuchError(f"{self.name} sent over 128 MiB at once; shorten the period")
-        return bytes(body)
 
     def _refusal(self, response: aiohttp.ClientResponse, body: bytes) -> InputError:
         status = response.status

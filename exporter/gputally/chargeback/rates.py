@@ -78,6 +78,14 @@ def flat(price: str, currency: str) -> Rates:
     return Rates(parse_currency(currency, "--currency"), [rate], "--price")
 
 
+def from_flags(price: str | None, currency: str, path: Path | None) -> Rates | None:
+    if price is not None and path:
+        raise InputError("give --price or --rates, not both")
+    if price is not None:
+        return flat(price, currency)
+    return load(path) if path else None
+
+
 class _Line(msgspec.Struct, forbid_unknown_fields=True):
     per_gpu_hour: str | None = None
     per_kwh: str | None = None

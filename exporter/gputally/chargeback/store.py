@@ -53,16 +53,14 @@ class _Reply(msgspec.Struct, Generic[T], rename="camel"):
     is_partial: bool = False
 
 
-def parse_selector(text: str) -> list[str]:
+def parse_selector(text: str, flag: str = "--selector") -> list[str]:
     """The matchers in `cluster="a",env=~"b|c"`. Braces and simple quotes are optional."""
     text = text.strip()
     body = text[1:-1].strip() if text.startswith("{") and text.endswith("}") else text
     matchers, at = [], 0
     while at < len(body):
         if not (match := re.compile(_MATCHER).match(body, at)):
-            raise InputError(
-                f"--selector: cannot read {body[at:]!r}; write it like 'cluster=\"eu-1\"'"
-            )
+            raise InputError(f"{flag}: cannot read {body[at:]!r}; write it like 'cluster=\"eu-1\"'")
         name, operator, value = match.groups()
         matchers.append(name + operator + (value if value[0] in "\"'`" else _quote(value)))
         at = match.end()

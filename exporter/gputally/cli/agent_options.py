@@ -2,24 +2,21 @@
 
 import functools
 import ssl
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING
 
 import click
 
-from gputally.cli.params import Duration, Url
+from gputally.cli.params import Duration, Url, together
 from gputally.files import InputError
 from gputally.sources.kubernetes import credentials
 
 if TYPE_CHECKING:
     from gputally.sources.agents import ClusterAgents, OneAgent
 
-Command = TypeVar("Command", bound=Callable[..., Any])
-
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-_OPTIONS = (
+agent_options = together(
     click.option("-n", "--namespace", help="The pods' namespace, instead of the context's."),
     click.option("-A", "--all-namespaces", is_flag=True, help="Pods of every namespace."),
     click.option("--kubeconfig", type=_FILE, help="Instead of $KUBECONFIG or ~/.kube/config."),
@@ -46,12 +43,6 @@ _OPTIONS = (
         help="How long to wait for each answer.",
     ),
 )
-
-
-def agent_options(command: Command) -> Command:
-    for option in reversed(_OPTIONS):
-        command = option(command)
-    return command
 
 
 @dataclass(frozen=True)

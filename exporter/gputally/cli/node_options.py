@@ -3,69 +3,62 @@
 import os
 import re
 import socket
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
 from gputally.agent.settings import Settings, load_config
-from gputally.cli.params import Duration, Url
+from gputally.cli.params import Decorator, Duration, Url, together
 from gputally.sources.kubernetes.credentials import from_kubeconfig
-
-Command = TypeVar("Command", bound=Callable[..., Any])
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _DIRECTORY = click.Path(exists=True, file_okay=False, path_type=Path)
 
 
-def option(flag: str, help_text: str, **more: Any) -> Callable[[Command], Command]:
+def option(flag: str, help_text: str, **more: Any) -> Decorator:
     variable = "GPUTALLY_" + flag.removeprefix("--").replace("-", "_").upper()
     more.setdefault("show_default", True)
     return click.option(flag, help=help_text, envvar=variable, **more)
 
 
-def node_options(command: Command) -> Command:
-    options: list[Callable[[Command], Command]] = [
-        option(
-            "--node-name",
-            "This node's name in Kubernetes.",
-            default=lambda: os.environ.get("NODE_NAME") or socket.gethostname().lower(),
-            show_default="$NODE_NAME, else the host name",
-        ),
-        option(
-            "--interval",
-            "Time between samples, up to 10s: the driver keeps as little as 12 s of them.",
-            type=Duration("50ms", "10s"),
-            default="5s",
-        ),
-        option("--kubeconfig", "Instead of in-cluster credentials.", type=FILE),
-        option(
-            "--kubelet-socket",
-            "The kubelet's PodResources socket.",
-            type=click.Path(dir_okay=False, resolve_path=False, path_type=Path),
-            default=Settings.kubelet_socket,
-        ),
-        option("--proc-root", "The node's /proc.", type=_DIRECTORY, default=Settings.proc_root),
-        option(
-            "--host-root",
-            "The prefix of HAMi's directories and the driver roots.",
-            type=_DIRECTORY,
-            default=Settings.host_root,
-        ),
-        option("--nvml-library", "The path of libnvidia-ml.so.1, instead of a search."),
-        option(
-            "--state-dir",
-            "Where counters are kept between runs.",
-            type=click.Path(file_okay=False, path_type=Path),
-            default=Settings.state_dir,
-        ),
-        option("--config", "A YAML file of tenants, pod labels and resource names.", type=FILE),
-        option("--dcgm-url", "This node's dcgm-exporter, for MIG on A100 and A30.", type=Url()),
-    ]
-    for each in reversed(options):
-        command = each(command)
-    return command
+node_options = together(
+    option(
+        "--node-name",
+        "This node's name in Kubernetes.",
+        default=lambda: os.environ.get("NODE_NAME") or socket.gethostname().lower(),
+        show_default="$NODE_NAME, else the host name",
+    ),
+    option(
+        "--interval",
+        "Time between samples, up to 10s: the driver keeps as little as 12 s of them.",
+        type=Duration("50ms", "10s"),
+        default="5s",
+    ),
+    option("--kubeconfig", "Instead of in-cluster credentials.", type=FILE),
+    option(
+        "--kubelet-socket",
+        "The kubelet's PodResources socket.",
+        type=click.Path(dir_okay=False, resolve_path=False, path_type=Path),
+        default=Settings.kubelet_socket,
+    ),
+    option("--proc-root", "The node's /proc.", type=_DIRECTORY, default=Settings.proc_root),
+    option(
+        "--host-root",
+        "The prefix of HAMi's directories and the driver roots.",
+        type=_DIRECTORY,
+        default=Settings.host_root,
+    ),
+    option("--nvml-library", "The path of libnvidia-ml.so.1, instead of a search."),
+    option(
+        "--state-dir",
+        "Where counters are kept between runs.",
+        type=click.Path(file_okay=False, path_type=Path),
+        default=Settings.state_dir,
+    ),
+    option("--config", "A YAML file of tenants, pod labels and resource names.", type=FILE),
+    option("--dcgm-url", "This node's dcgm-exporter, for MIG on A100 and A30.", type=Url()),
+)
 
 
 def settings_from(flags: dict[str, Any]) -> Settings:

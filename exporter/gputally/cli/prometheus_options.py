@@ -3,19 +3,17 @@
 import base64
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from gputally.cli.params import Duration
+from gputally.cli.params import Duration, together
 from gputally.files import InputError, read_text
 
 if TYPE_CHECKING:
     from gputally.chargeback.client import Endpoint
-
-Command = TypeVar("Command", bound=Callable[..., Any])
 
 PATH = click.Path(dir_okay=False, path_type=Path)
 _OPTIONS: dict[str, dict[str, Any]] = {
@@ -28,12 +26,9 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "--key-file": {"help": "Its key.", "type": PATH},
     "--timeout": {"help": "Per request.", "type": Duration(), "default": "150s"},
 }
-
-
-def prometheus_options(command: Command) -> Command:
-    for flag, settings in reversed(_OPTIONS.items()):
-        command = click.option(flag, show_default=True, **settings)(command)
-    return command
+prometheus_options = together(
+    *(click.option(flag, show_default=True, **settings) for flag, settings in _OPTIONS.items())
+)
 
 
 def endpoint(url: str, flags: Mapping[str, Any]) -> "Endpoint":

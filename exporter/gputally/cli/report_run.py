@@ -87,7 +87,6 @@ def _check(flags: Flags) -> None:
         "--agent gives all that one agent has counted; for a period, --step, --selector or "
         "--archive use --prometheus instead": flags.agent
         and (any(dated) or flags.selector or flags.archive or flags.prometheus),
-        "give --price or --rates, not both": flags.price is not None and flags.rates,
         "--currency goes with --price; a rates file names its own": flags.currency
         and flags.price is None,
         "FOCUS is a format for costs; add --price or --rates": flags.output == "focus"
@@ -110,9 +109,7 @@ async def _draw_up(flags: Flags, progress: prometheus.Progress) -> Bill:
     now, zone = round(time.time() * 1000), period.find_zone(flags.timezone)
     tally = Tally(_choices("--by", flags.by, DIMENSIONS), keep_nodes=flags.output == "focus")
     shared = _choices("--share-out", flags.share_out, (*REMAINDERS, "all"))
-    prices = rates.load(flags.rates) if flags.rates else None
-    if flags.price is not None:
-        prices = rates.flat(flags.price, flags.currency or "USD")
+    prices = rates.from_flags(flags.price, flags.currency or "USD", flags.rates)
     terms = Terms(
         period.Period(now, now, zone),
         flags.basis,

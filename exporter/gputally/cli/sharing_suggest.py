@@ -30,7 +30,8 @@ HOURS_PER_MONTH = 730
 def run(survey: Survey, flags: dict[str, Any]) -> int:
     if flags["min_history"] > flags["last"]:
         raise InputError("--min-history is longer than --last; shorten it, or look further back")
-    prices, history = _prices(flags), _history(flags)
+    prices = rates.from_flags(flags["price"], flags["currency"], flags["rates"])
+    history = _history(flags)
     views = survey.views(select(survey.cluster, flags["nodes"], flags["selector"]))
     found = suggest(survey, views, history, Policy(flags["headroom"] / 100, flags["min_history"]))
     freed = sum(each.in_use - each.needed for each in found.cards)
@@ -54,20 +55,9 @@ def run(survey: Survey, flags: dict[str, Any]) -> int:
     return 0
 
 
-def _prices(flags: dict[str, Any]) -> rates.Rates | None:
-    if flags["price"] is not None and flags["rates"]:
-        raise InputError("give --price or --rates, not both")
-    if flags["price"] is not None:
-        return rates.flat(flags["price"], flags["currency"])
-    return rates.load(flags["rates"]) if flags["rates"] else None
-
-
 def _history(flags: dict[str, Any]) -> History:
     store = endpoint(flags["prometheus"], flags)
-    try:
-        matchers = ",".join(parse_selector(flags["series"]))
-    except InputError as error:
-        raise InputError(str(error).replace("--selector", "--series", 1)) from error
+    matchers = ",".join(parse_selector(flags["series"], "--series"))
 
     async def ask(promql: str) -> Sequence[tuple[Mapping[str, str], float]]:
         async with Client(store) as client:

@@ -4,10 +4,12 @@ from collections import Counter
 from datetime import datetime
 from typing import Any, NamedTuple
 
-import msgspec
 from msgspec import field
 
+from gputally.sharing import kai
 from gputally.sharing.resources import Resources
+from gputally.sources.kubernetes import objects
+from gputally.sources.kubernetes.objects import ObjectMeta, OwnerReference, Part, Variable
 from gputally.sources.kubernetes.quantity import parse_quantity
 
 _VGPU_AMOUNTS = (
@@ -16,7 +18,7 @@ _VGPU_AMOUNTS = (
     "volcano.sh/vgpu-memory",
     "volcano.sh/vgpu-cores",
 )
-_KAI_ANNOTATIONS = frozenset({"gpu-fraction", "gpu-memory"})
+_KAI_ANNOTATIONS = frozenset({kai.FRACTION, kai.MEMORY})
 
 
 def is_gpu_resource(name: str) -> bool:
@@ -39,29 +41,11 @@ class Ref(NamedTuple):
         return f"/api/v1/namespaces/{self.namespace}/{plural}/{self.name}"
 
 
-class _Part(msgspec.Struct, rename="camel", frozen=True):
-    pass
-
-
-class Owner(_Part, frozen=True):
-    api_version: str = ""
-    kind: str = ""
-    name: str = ""
-    controller: bool = False
-
-
-class Metadata(_Part, frozen=True):
-    name: str = ""
-    namespace: str = ""
-    uid: str = ""
-    resource_version: str = ""
+class Metadata(ObjectMeta, frozen=True):
     deletion_timestamp: str | None = None
-    labels: dict[str, str] = {}
-    annotations: dict[str, str] = {}
-    owner_references: list[Owner] = []
 
 
-class Object(_Part, frozen=True):
+class Object(Part, frozen=True):
     metadata: Metadata
 
     @property
@@ -73,8 +57,10 @@ class Object(_Part, frozen=True):
         return Ref(self.metadata.namespace, self.metadata.name)
 
     @property
-    def owner(self) -> Owner:
-        return max(self.metadata.owner_references, key=lambda e: e.controller, default=Owner())
+    def owner(self) -> OwnerReference:
+        return max(
+            self.metadata.owner_references, key=lambda e: e.controller, default=OwnerReference()
+        )
 
     def label(self, key: str) -> str:
         return self.metadata.labels.get(key, "")
@@ -90,12 +76,12 @@ class Object(_Part, frozen=True):
         return "Helm" if helm or "meta.helm.sh/release-name" in keys else ""
 
 
-class Condition(_Part, frozen=True):
+class Condition(Part, frozen=True):
     type: str
     status: str
 
 
-class Status(_Part, frozen=True):
+class Status(Part, frozen=True):
     conditions: list[Condition] = []
     allocatable: dict[str, Any] = {}
     phase: str = ""
@@ -111,7 +97,7 @@ class Status(_Part, frozen=True):
         return any(each.type == "Ready" for each in self.conditions) and not self.ready
 
 
-class NodeSpec(_Part, frozen=True):
+class NodeSpec(Part, frozen=True):
     unschedulable: bool = False
 
 
@@ -129,28 +115,19 @@ class Node(Object, frozen=True):
         return {name: self.allocatable(name) for name in names if self.allocatable(name)}
 
 
-class Variable(_Part, frozen=True):
-    name: str
-    value: str = ""
-
-
-class Mount(_Part, frozen=True):
+class Mount(Part, frozen=True):
     name: str
     mount_path: str
 
 
-class Limits(_Part, frozen=True):
-    limits: dict[str, str | int | float] = {}
-
-
-class Container(_Part, frozen=True):
+class Container(Part, frozen=True):
     name: str
     image: str = ""
     command: list[str] = []
     args: list[str] = []
     env: list[Variable] = []
     volume_mounts: list[Mount] = []
-    resources: Limits = field(default_factory=Limits)
+    resources: objects.Resources = field(default_factory=objects.Resources)
 
     @property
     def requests(self) -> Counter[str]:
@@ -159,17 +136,17 @@ class Container(_Part, frozen=True):
         return +Counter({name: parse_quantity(limits[name]) or 0 for name in limits if "/" in name})
 
 
-class Named(_Part, frozen=True):
+class Named(Part, frozen=True):
     name: str = ""
 
 
-class Volume(_Part, frozen=True):
+class Volume(Part, frozen=True):
     name: str
     config_map: Named | None = None
     host_path: dict[str, str] | None = None
 
 
-class PodSpec(_Part, frozen=True):
+class PodSpec(Part, frozen=True):
     node_name: str = ""
     node_selector: dict[str, str] = {}
     affinity: dict[str, Any] = {}
@@ -206,12 +183,12 @@ class Pod(Object, frozen=True):
         return self.owner.kind in ("DaemonSet", "Node")
 
 
-class Template(_Part, frozen=True):
+class Template(Part, frozen=True):
     metadata: Metadata = field(default_factory=Metadata)
     spec: PodSpec = field(default_factory=PodSpec)
 
 
-class DaemonSetSpec(_Part, frozen=True):
+class DaemonSetSpec(Part, frozen=True):
     template: Template
 
 

@@ -1,6 +1,6 @@
 """What is configured on a node, what is in effect, and whether the two agree."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 from gputally.control import ControlError, mig_config
 from gputally.control.change import progress_of
@@ -48,10 +48,9 @@ def status_of(survey: Survey, view: NodeView) -> NodeStatus:
             ("failed" if plugin and not view.plugin.assumed else "unmanaged", str(error))
         )
     states = {state for state, _ in findings}
-    gravest: tuple[State, ...] = ("failed", "pending", "drift", "unmanaged")
     return NodeStatus(
         node=view.node.name,
-        state=next((each for each in gravest if each in states), "ok"),
+        state=next((each for each in get_args(State) if each in states), "ok"),
         plugin=plugin,
         configured=configured,
         in_effect=effective,

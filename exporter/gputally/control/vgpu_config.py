@@ -8,11 +8,11 @@ import msgspec
 from gputally.control import ControlError
 from gputally.control.objects import Node
 from gputally.sharing import hami, volcano
+from gputally.sharing.resources import Resources
 
 KEY = "config.json"
 DEFAULT_MODE = "hami-core"
 DEFAULT_SPLIT = 10
-_COUNT_RESOURCES = ("volcano.sh/vgpu-number", "nvidia.com/gpu")
 
 
 class Registered(NamedTuple):
@@ -43,7 +43,7 @@ def registered(node: Node, allocator: str) -> list[Registered]:
 
 def count_resource(node: Node, allocator: str) -> str:
     """Installs rename it, and then it is known by its amount."""
-    usual = _COUNT_RESOURCES[allocator == "hami"]
+    usual = (Resources().hami if allocator == "hami" else Resources().volcano).count
     devices = sum(each.split for each in registered(node, allocator))
     alike = [e for e in node.status.allocatable if "/" in e and node.allocatable(e) == devices]
     return alike[0] if devices and len(alike) == 1 and not node.allocatable(usual) else usual

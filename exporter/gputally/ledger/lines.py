@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 from gputally.ledger.books import Books, CardBook, Line
 from gputally.model.cluster import Pod
-from gputally.model.counters import CARD_STATES, USAGE_COUNTERS
+from gputally.model.counters import CARD_STATES, TENANT_LABELS, USAGE_COUNTERS
 from gputally.model.snapshot import CardUsage, ContainerUsage, container_labels, info_labels
 
-_TENANT_LABELS = ("tenant", "namespace", "model", "sharing", "mig_profile")
 # A watch is never further behind. A pod that is deleted while it waits to restart gives an earlier
 # end, though it held its device until then.
 _MAX_LAG_SECONDS = 65
@@ -49,7 +48,7 @@ def open_lines(books: Books, card: CardUsage, rows: Rows, roster: Roster, now: f
             labels["sharing"] = line.account.labels["sharing"]
         if line is None or line.account.labels != labels:
             account = books.open_account(labels, USAGE_COUNTERS)
-            tenant = "\n".join((labels | {"model": card.model})[name] for name in _TENANT_LABELS)
+            tenant = "\n".join((labels | {"model": card.model})[name] for name in TENANT_LABELS)
             if line:
                 books.close("containers", line.account)
                 line.account, line.tenant = account, tenant
@@ -63,7 +62,7 @@ def open_lines(books: Books, card: CardUsage, rows: Rows, roster: Roster, now: f
 
 
 def tenant_labels(key: str) -> dict[str, str]:
-    return dict(zip(_TENANT_LABELS, key.split("\n"), strict=True))
+    return dict(zip(TENANT_LABELS, key.split("\n"), strict=True))
 
 
 def _start_of(books: Books, row: ContainerUsage, roster: Roster) -> float:

@@ -11,6 +11,7 @@ USAGE_COUNTERS = (
     "unused_seconds",
     "unmeasured_seconds",
 )
+TENANT_LABELS = ("tenant", "namespace", "model", "sharing", "mig_profile")
 CARD_STATES = ("charged", "other", "idle", "unknown")
 
 

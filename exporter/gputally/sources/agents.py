@@ -17,6 +17,7 @@ from gputally.model import Record
 from gputally.model.snapshot import Snapshot, SnapshotReply
 from gputally.model.text import as_text
 from gputally.sources.kubernetes.credentials import Endpoint
+from gputally.sources.replies import read_up_to
 
 SELECTOR = "app.kubernetes.io/name=gputally,app.kubernetes.io/component=agent"
 USUAL_NAMESPACE = "gputally"
@@ -91,12 +92,9 @@ class _Reader:
             server_hostname=to.server_name,
             allow_redirects=False,
         ) as response:
-            body = bytearray()
-            async for chunk in response.content.iter_any():
-                body += chunk
-                if len(body) > MAX_REPLY_BYTES:
-                    raise AgentsError("the answer passes the limit of 32 MiB; is that an agent?")
-            return _Answer(response.status, bytes(body))
+            if (body := await read_up_to(response, MAX_REPLY_BYTES)) is None:
+                raise AgentsError("the answer passes the limit of 32 MiB; is that an agent?")
+            return _Answer(response.status, body)
 
 
 class OneAgent(_Reader):

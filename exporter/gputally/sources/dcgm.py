@@ -10,6 +10,7 @@ from yarl import URL
 
 from gputally.model.hardware import Card
 from gputally.sources.health import Health
+from gputally.sources.replies import read_up_to
 
 # Before dcgm-exporter 4.9.0, and since.
 METRICS = ("DCGM_FI_PROF_GR_ENGINE_ACTIVE", "DCGM_FI_PROF_GR_ENGINE_UTIL_RATIO")
@@ -74,10 +75,7 @@ class Dcgm:
         self._needed = False
 
     async def _fetch(self, session: aiohttp.ClientSession) -> str:
-        body = bytearray()
         async with session.get(self._url, raise_for_status=True, allow_redirects=False) as response:
-            async for chunk in response.content.iter_any():
-                body += chunk
-                if len(body) > MAX_REPLY_BYTES:
-                    raise aiohttp.ClientPayloadError
+            if (body := await read_up_to(response, MAX_REPLY_BYTES)) is None:
+                raise aiohttp.ClientPayloadError
         return body.decode(errors="replace")

@@ -5,10 +5,11 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from gputally.chargeback.bill import Bill, Line, group_by
+from gputally.chargeback.bill import Bill, Line
 from gputally.chargeback.formats import words
 from gputally.chargeback.period import DAY
 from gputally.chargeback.tally import Group
+from gputally.model.groups import group_by
 
 COLOURS = 7  # for the largest rows; the others share one more
 _MAX_DATES = 16

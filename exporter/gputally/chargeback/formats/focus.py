@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
 
-from gputally.chargeback.bill import Bill, Line, group_by
+from gputally.chargeback.bill import Bill, Line
 from gputally.chargeback.formats.csv import table
 from gputally.chargeback.money import apportion, cent_of
 from gputally.chargeback.period import SECOND, Window
+from gputally.model.groups import group_by
 
 _FINE = Decimal("1e-9")
 _PARTIES = (

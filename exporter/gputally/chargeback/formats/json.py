@@ -6,7 +6,8 @@ from typing import Any
 
 import msgspec
 
-from gputally.chargeback.bill import REMAINDERS, Bill, Capacity, Figures, Price, group_by
+from gputally.chargeback.bill import REMAINDERS, Bill, Capacity, Figures, Price
+from gputally.model.groups import group_by
 
 VERSION = 1
 _ENCODER = msgspec.json.Encoder(decimal_format="number")

@@ -16,6 +16,7 @@ from gputally.cli.node_options import node_options, settings_from
 from gputally.cli.params import Url
 from gputally.cli.prometheus_options import endpoint, prometheus_options
 from gputally.cli.running import quieten_grpc
+from gputally.cli.views.figures import some_of
 from gputally.cli.views.terminal import Terminal
 from gputally.doctor.findings import Finding
 from gputally.model.text import as_text
@@ -107,10 +108,7 @@ def _lines(findings: list[Finding]) -> Iterator[Text]:
     for each in findings:
         nodes[replace(each, node="")] += [each.node] * bool(each.node)
     for finding in sorted(nodes, key=lambda each: list(_MARKS).index(each.status)):
-        names, (mark, style) = nodes[finding], _MARKS[finding.status]
-        where = ", ".join(names[:_NODES_NAMED])
-        if len(names) > _NODES_NAMED:
-            where += f" and {len(names) - _NODES_NAMED} more"
+        where, (mark, style) = some_of(nodes[finding], _NODES_NAMED), _MARKS[finding.status]
         text = f"{finding.check:<11}{where}{': ' * bool(where)}{finding.message}"
         yield Text.assemble((f"{mark:<6}", style), as_text(text, 2000))
 

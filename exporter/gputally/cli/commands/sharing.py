@@ -1,13 +1,10 @@
-from collections.abc import Callable
 from typing import Any
 
 import click
 
-from gputally.cli.params import Duration, Url
+from gputally.cli.params import Decorator, Duration, Url, together
 from gputally.cli.prometheus_options import PATH, prometheus_options
 from gputally.control.target import HAMI_MODES, MODES, STRATEGIES
-
-Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 _EXAMPLES = """\b
 Examples:
@@ -21,25 +18,16 @@ The exit status is 1 for a change that is refused or fails, and 2 for bad input.
 """
 
 
-def _together(*decorators: Decorator) -> Decorator:
-    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        for each in reversed(decorators):
-            function = each(function)
-        return function
-
-    return decorate
-
-
 def _output(*formats: str) -> Decorator:
     choice = click.Choice(formats, case_sensitive=False)
     return click.option("-o", "--output", type=choice, default=formats[0], show_default=True)
 
 
-_nodes = _together(
+_nodes = together(
     click.argument("nodes", nargs=-1),
     click.option("-l", "--selector", default="", metavar="KEY=VALUE", help="GPU nodes by label."),
 )
-_target = _together(
+_target = together(
     click.option("--mode", type=click.Choice(MODES, case_sensitive=False), help="To change to."),
     click.option("--replicas", type=int, help="Pods to each card or MIG instance."),
     click.option("--rename", is_flag=True, help="Offer replicas under names ending in .shared."),
@@ -65,7 +53,7 @@ _target = _together(
         help="Let apply point ClusterPolicy at a ConfigMap, which restarts a pod on every node.",
     ),
 )
-_run = _together(
+_run = together(
     click.option("-y", "--yes", is_flag=True, help="Do not ask."),
     click.option("--evict", is_flag=True, help="Evict GPU pods, within their disruption budgets."),
     click.option(
@@ -97,7 +85,7 @@ _run = _together(
         help="How often to look.",
     ),
 )
-_cluster = _together(
+_cluster = together(
     click.option("--kubeconfig", type=PATH, help="Instead of $KUBECONFIG or ~/.kube/config."),
     click.option("--context", help="The kubeconfig's context, instead of its current one."),
     click.option(
@@ -110,7 +98,7 @@ _cluster = _together(
     click.option("--mig-configmap", default="", metavar="NAME", help="mig-manager's."),
     click.option("--hami-configmap", default="", metavar="NAME", help="HAMi's or Volcano's."),
 )
-_agents = _together(
+_agents = together(
     click.option("--agent-namespace", envvar="GPUTALLY_AGENT_NAMESPACE", help="Where agents run."),
     click.option("--agent", type=Url(), help="Read this one agent directly."),
     click.option("--no-agent", is_flag=True, help="Work from node labels and pod specs alone."),
@@ -129,28 +117,28 @@ def _dispatch(name: str, flags: dict[str, Any]) -> None:
 
 
 @command.command()
-@_together(_nodes, _output("text", "json"), _cluster, _agents)
+@together(_nodes, _output("text", "json"), _cluster, _agents)
 def status(**flags: Any) -> None:
     """Show what is configured and what is in effect."""
     _dispatch("status", flags)
 
 
 @command.command()
-@_together(_nodes, _target, _output("text", "yaml"), _cluster, _agents)
+@together(_nodes, _target, _output("text", "yaml"), _cluster, _agents)
 def plan(**flags: Any) -> None:
     """Show what a change would do and what is in its way. Writes nothing."""
     _dispatch("plan", flags)
 
 
 @command.command()
-@_together(_nodes, _target, _run, _cluster, _agents)
+@together(_nodes, _target, _run, _cluster, _agents)
 def apply(**flags: Any) -> None:
     """Drain, change and verify nodes. A failure is rolled back."""
     _dispatch("apply", flags)
 
 
 @command.command()
-@_together(_nodes, _run, _cluster, _agents)
+@together(_nodes, _run, _cluster, _agents)
 def rollback(**flags: Any) -> None:
     """Restore what was there before the last apply."""
     _dispatch("rollback", flags)
@@ -186,7 +174,7 @@ def rollback(**flags: Any) -> None:
 @click.option("--currency", default="USD", show_default=True, metavar="CODE", help="Of --price.")
 @click.option("--rates", type=PATH, help="Prices by model, as for gputally report.")
 @click.option("--output-file", type=PATH, help="Write a file for apply -f.")
-@_together(_output("text", "json"), _cluster)
+@together(_output("text", "json"), _cluster)
 @prometheus_options
 def suggest(**flags: Any) -> None:
     """Propose sizes for workloads, and layouts that free cards."""

@@ -13,3 +13,8 @@ def mib(size: int | None) -> str:
 
 def cards(ratio: float | None, digits: int = 2, *, estimated: bool = False) -> str:
     return "?" if ratio is None else f"{'~' * estimated}{ratio:.{digits}f}"
+
+
+def some_of(names: list[str], most: int) -> str:
+    more = len(names) - most
+    return ", ".join(names[:most]) + (f" and {more} more" if more > 0 else "")

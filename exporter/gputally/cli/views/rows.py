@@ -1,12 +1,12 @@
 """Snapshots as rows: one for each pod on each device, or summed by workload, tenant or card."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from gputally.model import MIB, Record, total
+from gputally.model.groups import group_by
 from gputally.model.snapshot import CardUsage, ContainerUsage, OtherUsage, Snapshot
 
 # The alerts in deploy/rules use the same three.
@@ -89,8 +89,8 @@ def select(snapshots: Sequence[Snapshot], selection: Selection) -> list[Row]:
         ]
     elif selection.by != "pod":
         names = _NAMES[selection.by]
-        groups = _grouped(rows, lambda row: tuple(getattr(row, name) for name in names))
-        rows = [_summed(group, names) for group in groups]
+        groups = group_by(rows, lambda row: tuple(getattr(row, name) for name in names))
+        rows = [_summed(group, names) for group in groups.values()]
     if selection.idle:
         rows = [row for row in rows if "idle" in row.notes]
     return sorted(sorted(rows, key=_ORDERS["name"]), key=_ORDERS[selection.order])
@@ -99,7 +99,7 @@ def select(snapshots: Sequence[Snapshot], selection: Selection) -> list[Row]:
 def rows_on(node: str, card: CardUsage) -> Iterator[Row]:
     """A pod's containers share a row, since a sidecar may use what another was given."""
     place = _place(node, card)
-    for containers in _grouped(card.containers, lambda each: (each.uid, each.mig_uuid)):
+    for containers in group_by(card.containers, lambda each: (each.uid, each.mig_uuid)).values():
         yield _pod_row(place, containers)
     for each in card.others:
         if (each.owner == "host" and each.processes) or (
@@ -217,13 +217,6 @@ def _noted(row: Row, **notes: bool) -> Row:
     busy, held = row.compute_ratio, row.allocated_ratio or 0
     notes["idle"] = busy is not None and busy < IDLE_BELOW * held
     return replace(row, notes=tuple(note for note, applies in notes.items() if applies))
-
-
-def _grouped(items: Iterable[Any], key: Callable[[Any], object]) -> Iterable[list[Any]]:
-    groups = defaultdict(list)
-    for each in items:
-        groups[key(each)].append(each)
-    return groups.values()
 
 
 def _most_first(figure: float | None) -> tuple[bool, float]:

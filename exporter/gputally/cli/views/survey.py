@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from rich.text import Text
 
 from gputally.cli.views import top
+from gputally.cli.views.figures import some_of
 from gputally.cli.views.layout import Screen, plain
 from gputally.cli.views.rows import Row, Selection, select
 from gputally.cli.views.terminal import Terminal
@@ -49,14 +50,9 @@ def complaints(unreachable: Sequence[Problem], warnings: Sequence[Problem]) -> l
         for each in found:
             nodes[kind, style, each.problem].append(each.node)
     return [
-        plain(f"{kind}: {_some_of(names)}: {problem}", style)
+        plain(f"{kind}: {some_of(names, _NODES_NAMED)}: {problem}", style)
         for (kind, style, problem), names in nodes.items()
     ]
-
-
-def _some_of(names: list[str]) -> str:
-    more = len(names) - _NODES_NAMED
-    return ", ".join(names[:_NODES_NAMED]) + (f" and {more} more" if more > 0 else "")
 
 
 @dataclass

@@ -7,18 +7,18 @@ import msgspec
 from msgspec import field
 
 
-class _Part(msgspec.Struct, rename="camel", frozen=True):
+class Part(msgspec.Struct, rename="camel", frozen=True):
     pass
 
 
-class OwnerReference(_Part, frozen=True):
+class OwnerReference(Part, frozen=True):
     api_version: str = ""
     kind: str = ""
     name: str = ""
     controller: bool = False
 
 
-class ObjectMeta(_Part, frozen=True):
+class ObjectMeta(Part, frozen=True):
     name: str = ""
     namespace: str = ""
     uid: str = ""
@@ -28,11 +28,11 @@ class ObjectMeta(_Part, frozen=True):
     owner_references: list[OwnerReference] = []
 
 
-class Object(_Part, frozen=True):
+class Object(Part, frozen=True):
     metadata: ObjectMeta
 
 
-class NodeStatus(_Part, frozen=True):
+class NodeStatus(Part, frozen=True):
     allocatable: dict[str, Any] = {}
 
 
@@ -40,47 +40,47 @@ class Node(Object, frozen=True):
     status: NodeStatus = field(default_factory=NodeStatus)
 
 
-class Variable(_Part, frozen=True):
+class Variable(Part, frozen=True):
     name: str
     value: str = ""
 
 
-class Resources(_Part, frozen=True):
+class Resources(Part, frozen=True):
     limits: dict[str, str | int | float] = {}
 
 
-class ContainerSpec(_Part, frozen=True):
+class ContainerSpec(Part, frozen=True):
     name: str
     restart_policy: str = ""
     env: list[Variable] = []
     resources: Resources = field(default_factory=Resources)
 
 
-class PodSpec(_Part, frozen=True):
+class PodSpec(Part, frozen=True):
     containers: list[ContainerSpec] | None = None  # null in a bookmark
     init_containers: list[ContainerSpec] = []
     ephemeral_containers: list[ContainerSpec] = []
     host_pid: bool = field(name="hostPID", default=False)
 
 
-class Terminated(_Part, frozen=True):
+class Terminated(Part, frozen=True):
     exit_code: int = 0
     finished_at: datetime | None = None
     container_id: str = field(name="containerID", default="")
 
 
-class State(_Part, frozen=True):
+class State(Part, frozen=True):
     terminated: Terminated | None = None
 
 
-class ContainerStatus(_Part, frozen=True):
+class ContainerStatus(Part, frozen=True):
     name: str
     container_id: str = field(name="containerID", default="")
     state: State = field(default_factory=State)
     last_state: State = field(default_factory=State)
 
 
-class PodStatus(_Part, frozen=True):
+class PodStatus(Part, frozen=True):
     phase: str = ""
     start_time: datetime | None = None
     container_statuses: list[ContainerStatus] = []
@@ -93,13 +93,13 @@ class Pod(Object, frozen=True):
     status: PodStatus = field(default_factory=PodStatus)
 
 
-class SliceDevice(_Part, frozen=True):
+class SliceDevice(Part, frozen=True):
     name: str
     attributes: dict[str, dict[str, Any]] = {}
     basic: dict[str, Any] = {}  # holds the attributes in v1beta1
 
 
-class SliceSpec(_Part, frozen=True):
+class SliceSpec(Part, frozen=True):
     devices: list[SliceDevice] | None = None
 
 
