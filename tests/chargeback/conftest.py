@@ -1,8 +1,8 @@
 import pytest
 
 from tests.chargeback import histories
-from tests.chargeback.stand_ins import StandIn
 from tests.chargeback.stores import Backfill
+from tests.support.stand_in import StandIn
 
 
 @pytest.fixture(scope="session")

@@ -8,9 +8,9 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 
 from tests.chargeback.histories import between
-from tests.chargeback.stand_ins import forward
 from tests.chargeback.stores import column, refusal, report
 from tests.support.programs import free_port
+from tests.support.stand_in import forward
 
 pytestmark = pytest.mark.xdist_group("histories")
 TWO_HOURS = ("--selector=cluster=three_nodes", *between(0, 2))

@@ -112,6 +112,19 @@ class Cluster(Node):
             daemonset = f"daemonset/{self.release}", f"--namespace={self.namespace}"
             self.kubectl("rollout", "status", *daemonset, "--timeout=120s")
 
+    @contextlib.contextmanager
+    def tls_secret(self, name, directory):
+        """A self-signed certificate, as a Secret of the release. Yields its file and its key's."""
+        cert, key = directory / "tls.crt", directory / "tls.key"
+        make = "openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=agent"
+        image.run(*make, "-out", cert, "-keyout", key)
+        where = f"--namespace={self.namespace}"
+        self.kubectl("create", "secret", "tls", name, f"--cert={cert}", f"--key={key}", where)
+        try:
+            yield cert, key
+        finally:
+            self.kubectl("delete", "secret", name, where)
+
     def agent_pods(self):
         return self.get("pods", f"--namespace={self.namespace}", AGENTS)["items"]
 

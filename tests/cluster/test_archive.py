@@ -6,9 +6,9 @@ import re
 import pytest
 
 from tests.chargeback.histories import ZERO, usual
-from tests.chargeback.stand_ins import StandIn, forward
 from tests.chargeback.stores import DAY, Backfill
 from tests.deploy.chart import DEPLOY
+from tests.support.stand_in import StandIn, forward
 from tests.support.waiting import eventually
 
 pytestmark = [pytest.mark.xdist_group("cluster"), pytest.mark.timeout(900)]

@@ -141,12 +141,7 @@ def test_gkes_library_is_found_and_loaded(cluster):
 
 
 def test_probes_pass_with_tls_a_client_certificate_and_a_password(cluster, tmp_path, stack):
-    cert, key = tmp_path / "tls.crt", tmp_path / "tls.key"
-    make = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=agent"]
-    subprocess.run([*make, "-out", cert, "-keyout", key], check=True, capture_output=True)
-    where = f"--namespace={cluster.namespace}"
-    cluster.kubectl("create", "secret", "tls", "agent", f"--cert={cert}", f"--key={key}", where)
-    stack.callback(cluster.kubectl, "delete", "secret", "agent", where)
+    cert, key = stack.enter_context(cluster.tls_secret("agent", tmp_path))
     config = {
         "tls_server_config": {
             "client_auth_type": "RequireAndVerifyClientCert",

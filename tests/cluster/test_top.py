@@ -1,7 +1,6 @@
 """`top`, `explain` and the page, through the real API server's pod proxy."""
 
 import json
-import subprocess
 
 import bcrypt
 import pytest
@@ -84,12 +83,7 @@ def test_the_viewer_role_is_needed_and_enough(cluster, tmp_path, stack):
 
 
 def test_tls_passes_the_proxy_and_what_cannot_is_explained(cluster, tmp_path, stack):
-    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
-    make = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=agent"]
-    subprocess.run([*make, "-out", cert, "-keyout", key], check=True, capture_output=True)
-    where = f"--namespace={cluster.namespace}"
-    cluster.kubectl("create", "secret", "tls", "top-tls", f"--cert={cert}", f"--key={key}", where)
-    stack.callback(cluster.kubectl, "delete", "secret", "top-tls", where)
+    stack.enter_context(cluster.tls_secret("top-tls", tmp_path))
 
     def expect(said, **web):
         cluster.install(web=web)

@@ -11,8 +11,8 @@ from collections import Counter
 from gputally.simulator.hardware import A100, make_cards
 from tests.control import daemons, installs
 from tests.control.installs import POLICIES, N
+from tests.support.stand_in import StandIn
 from tests.support.waiting import eventually
-from tests.views.stand_ins import Server
 
 NAMESPACES = ("default", "gpu-operator", "kube-system", "nova-ml", "team")
 RECORD = "gputally/sharing-change"
@@ -163,7 +163,7 @@ class World(contextlib.ExitStack):
         self.callback(self._clear)
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         tls.load_cert_chain(self.server.ca, self.server.ca.with_suffix(".key"))
-        self._kubelet = self.enter_context(Server(self._serve_log, tls))
+        self._kubelet = self.enter_context(StandIn(self._serve_log, tls))
         thread = threading.Thread(target=self._run, daemon=True)
         thread.start()
         self.callback(thread.join)

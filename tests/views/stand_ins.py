@@ -2,8 +2,6 @@
 
 import json
 import re
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlsplit
 
 import msgspec
@@ -11,6 +9,7 @@ import pytest
 
 from gputally.model.snapshot import SnapshotReply
 from gputally.simulator.truth import truth
+from tests.support.stand_in import StandIn
 from tests.support.waiting import eventually
 
 AGENT_LABELS = {"app.kubernetes.io/name": "gputally", "app.kubernetes.io/component": "agent"}
@@ -40,40 +39,7 @@ def api_status(code, message):
     return code, json.dumps({"kind": "Status", "message": message, "code": code}).encode()
 
 
-class Server:
-    """`answer(request)` gives a status and a body."""
-
-    def __init__(self, answer, tls=None):
-        class Handler(BaseHTTPRequestHandler):
-            def do_GET(self):
-                status, body = answer(self)
-                self.send_response(status)
-                self.send_header("Content-Type", "text/plain; version=0.0.4")
-                self.send_header("Content-Length", str(len(body)))
-                self.end_headers()
-                self.wfile.write(body)
-
-            def log_message(self, *_):
-                pass
-
-        self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-        self._server.socket.listen(128)
-        self._server.handle_error = lambda *_: None  # clients hang up on purpose
-        if tls:
-            self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
-        self.port = self._server.server_port
-        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}"
-
-    def __enter__(self):
-        threading.Thread(target=self._server.serve_forever, args=[0.02], daemon=True).start()
-        return self
-
-    def __exit__(self, *_):
-        self._server.shutdown()
-        self._server.server_close()
-
-
-class FakeCluster(Server):
+class FakeCluster(StandIn):
     """Lists pods, and proxies to agents. Its kubeconfig's contexts are `research` and `plain`."""
 
     page_size = 3

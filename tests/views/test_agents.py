@@ -11,7 +11,8 @@ from msgspec.structs import replace
 
 from gputally.sources import agents
 from tests.support.programs import free_port, require
-from tests.views.stand_ins import Server, api_status, reply
+from tests.support.stand_in import StandIn
+from tests.views.stand_ins import api_status, reply
 
 pytestmark = pytest.mark.xdist_group("views")
 
@@ -130,7 +131,7 @@ def test_one_agent_with_a_password(gputally, stack, demo):
     login = "Basic " + base64.b64encode("ops:p@ss wörd".encode()).decode()
     answer = reply(*demo.snapshots.values())
     server = stack.enter_context(
-        Server(lambda request: answer if request.headers["Authorization"] == login else (401, b""))
+        StandIn(lambda request: answer if request.headers["Authorization"] == login else (401, b""))
     )
     right = server.url.replace("//", "//ops:p%40ss%20wörd@") + "/metrics"
     assert len(nodes_of(gputally("top", "--agent", right, "-o", "json"))) == 4
@@ -151,7 +152,7 @@ def test_one_agent_with_mutual_tls(gputally, stack, demo, tmp_path):
     tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=cert)
     tls.load_cert_chain(cert, key)
     tls.verify_mode = ssl.CERT_REQUIRED
-    server = stack.enter_context(Server(lambda _: reply(demo.snapshots["mps"]), tls))
+    server = stack.enter_context(StandIn(lambda _: reply(demo.snapshots["mps"]), tls))
     command = ["top", "-o", "json", "--agent", server.url]
     assert "pass its CA with --agent-ca" in gputally(*command).stderr
     assert "--agent-ca: cannot use the file" in gputally(*command, "--agent-ca", key).stderr

@@ -21,9 +21,10 @@ from gputally.simulator.scenarios import SCENARIOS, Scenario
 from gputally.simulator.truth import truth
 from tests.support.agent import agent_in_thread
 from tests.support.prometheus import prometheus, scrape_job
+from tests.support.stand_in import StandIn
 from tests.support.waiting import eventually
 from tests.views.grafana import BOARDS, RULES, expressions, filled, label_values, variables_of
-from tests.views.stand_ins import Server, snapshot_when_true
+from tests.views.stand_ins import snapshot_when_true
 
 pytestmark = pytest.mark.xdist_group("queries")
 
@@ -64,9 +65,9 @@ class Site:
         for agent in agents:
             eventually(lambda a=agent: (a.snapshot()["counters"]["as_of"] or 0) > settled + 1)
         self.answer = 200, b"gputally_build_info 1\n"
-        mortal = stack.enter_context(Server(lambda _: self.answer))
-        kube_state = stack.enter_context(Server(lambda _: (200, KUBE_STATE)))
-        broken = stack.enter_context(Server(lambda _: (500, b"")))
+        mortal = stack.enter_context(StandIn(lambda _: self.answer))
+        kube_state = stack.enter_context(StandIn(lambda _: (200, KUBE_STATE)))
+        broken = stack.enter_context(StandIn(lambda _: (500, b"")))
         jobs = (
             scrape_job(*(each.port for each in agents), job_name="demo"),
             scrape_job(*(each.port for each in troubled), job_name="troubled"),

@@ -1,17 +1,21 @@
-"""What may stand between a report and its store: a gateway, or a server of another kind."""
+"""An HTTP server that answers as told."""
 
 import http.server
 import threading
 import urllib.request
 
+_TEXT = {"Content-Type": "text/plain; version=0.0.4"}
+
 
 class StandIn(http.server.ThreadingHTTPServer):
     """`answer(request)` gives a body, or (status, body), or (status, body, headers)."""
 
+    request_queue_size = 128
+
     def __init__(self, answer, tls=None, host="127.0.0.1"):
         super().__init__((host, 0), _Handler)
-        self.answer, self.requests = answer, []
-        self.url = f"{'https' if tls else 'http'}://{host}:{self.server_port}"
+        self.answer, self.requests, self.port = answer, [], self.server_port
+        self.url = f"{'https' if tls else 'http'}://{host}:{self.port}"
         if tls:
             self.socket = tls.wrap_socket(self.socket, server_side=True)
 
@@ -24,7 +28,7 @@ class StandIn(http.server.ThreadingHTTPServer):
         self.server_close()
 
     def handle_error(self, request, client_address):
-        """A report that has failed hangs up on its other requests."""
+        """Clients hang up on purpose."""
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):
@@ -33,7 +37,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         answer = self.server.answer(self)
         status, body, *headers = (200, answer) if isinstance(answer, bytes) else answer
         self.send_response(status)
-        for header in {"Content-Length": len(body), **dict(*headers)}.items():
+        for header in {**_TEXT, "Content-Length": len(body), **dict(*headers)}.items():
             self.send_header(*header)
         self.end_headers()
         self.wfile.write(body)
