@@ -252,6 +252,11 @@ INSTANCES = Group(
     ),
 )
 
+
+def _problems(snapshot: Snapshot) -> Samples:
+    return (({"code": code}, 1) for code in sorted({problem.code for problem in snapshot.problems}))
+
+
 AGENT = Group(
     "The agent",
     ("node",),
@@ -262,6 +267,12 @@ AGENT = Group(
             "1 while this source answers: nvml, kubelet, apiserver, and hami or dcgm if in use.",
             lambda snapshot: (({"source": each.source}, each.up) for each in snapshot.sources),
             ("source",),
+        ),
+        Metric(
+            "problem",
+            "1 while the agent knows that it is blind or that its sources disagree, else absent.",
+            _problems,
+            ("code",),
         ),
         _gauge(
             "driver_released",

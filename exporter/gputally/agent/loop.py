@@ -100,6 +100,7 @@ class Agent:
             sources=self._observer.statuses(),
             cards=cards,
             tenants=sum_by_tenant(cards),
+            problems=self._observer.problems(),
         )
         self._sampled_at = time.monotonic()
 

@@ -10,6 +10,7 @@ from gputally import sharing
 from gputally.agent.settings import Settings
 from gputally.model.allocation import Holdings
 from gputally.model.hardware import Card, Process
+from gputally.model.problems import Problem
 from gputally.model.snapshot import SourceStatus
 from gputally.sources.cluster import ClusterSource
 from gputally.sources.dcgm import Dcgm
@@ -82,6 +83,9 @@ class Observer:
         if self._dcgm:
             sources.append(self._dcgm.health)
         return tuple(each.status() for each in sources)
+
+    def problems(self) -> tuple[Problem, ...]:
+        return ()
 
     def why_misleading(self) -> str:
         """Most failures only leave figures absent, which misleads no one. These do more."""

@@ -35,6 +35,7 @@ class Instance(Record, frozen=True):
     memory_used: int | None = None
     activity: float | None = None
     start: int | None = None  # the first memory slice; only a privileged reader gets it
+    activity_is_estimate: bool = False
 
 
 class Card(Record, frozen=True):

@@ -5,6 +5,7 @@ from typing import Literal
 from gputally.model import Record
 from gputally.model.allocation import Sharing
 from gputally.model.counters import Counters
+from gputally.model.problems import Problem
 
 ComputeSource = Literal["process", "instance", "estimate", "unknown"]
 OtherOwner = Literal["host", "mps-server", "unexplained"]
@@ -119,6 +120,7 @@ class Snapshot(Record, frozen=True):
     cards: tuple[CardUsage, ...] = ()
     tenants: tuple[TenantUsage, ...] = ()
     counters: Counters = Counters()
+    problems: tuple[Problem, ...] = ()
 
 
 class SnapshotReply(Record, frozen=True):
