@@ -54,6 +54,14 @@ def build() -> Dashboard:
         ],
         [
             graph(
+                "Problems",
+                "While an agent knew that it was blind, or that its sources disagreed. "
+                "gputally doctor gives the fix.",
+                COUNT,
+                Series("{{node}} {{code}}", f"count by (node, code) ({_all('problem')})"),
+                stacked=True,
+            ).no_value("None"),
+            graph(
                 "Sources that were down",
                 "One line for each source of each node, while it was down.",
                 COUNT,

@@ -1,11 +1,16 @@
 """Each failure of a node, and that a sound one passes. tests/cluster has them in a real pod."""
 
 import json
+import re
 import shutil
 
 import pytest
 
 from gputally.doctor import drivers
+from gputally.doctor.findings import Finding
+from gputally.doctor.snapshot import diagnose
+from gputally.model.problems import Problem
+from gputally.model.snapshot import Snapshot
 from gputally.simulator.allocators import DevicePlugin, Hami
 from gputally.simulator.hardware import A100, GIB, H100, L40S
 from gputally.simulator.pods import SimPod
@@ -76,6 +81,30 @@ def test_the_library_does_not_start(code, text, node):
 def test_no_permission_for_mig(node):
     node.driver.privileged = node.driver.instance_lists = False
     expect(examine(node), mig="failure: gpu-1: GPU 1...CAP_SYS_ADMIN")
+
+
+@pytest.mark.parametrize("injected", [True, False])
+def test_no_mig_monitoring(injected, make_node):
+    node = make_node(H100)
+    node.driver.privileged = False
+    node.cards[0].slice_into("3g.40gb")[0].injected = injected
+    DevicePlugin(node)
+    said = "\n".join(examine(node).values())
+    assert re.search("failure: .*GPU 0.*toolkit 1.18 to 1.20.0.*privileged=true", said)
+
+
+def test_rows_that_match_no_process(node):
+    node.running[0].process.busy, node.driver.row_pid_offset = 95, 700_000
+    expect(examine(node), cards="failure...GPU 0: the card is busy, but...driver 570 or later")
+
+
+def test_any_problem_of_a_snapshot_fails_with_its_fix():
+    snapshot = Snapshot(
+        "gpu-1", problems=(Problem("from-a-later-release", "it is odd", "mend it"),)
+    )
+    assert [found for found in diagnose(snapshot, sees_processes=True) if found.status != "ok"] == [
+        Finding("problem", "failure", "from-a-later-release: it is odd; mend it")
+    ]
 
 
 def test_mig_on_ampere_wants_dcgm(make_node):

@@ -182,6 +182,17 @@ CASES = {
         {"down": node("source_up", 0, source="nvml")},
         {"a kubelet restart": node("source_up", "1x6 0 0 1", source="kubelet")},
     ),
+    "Problem": (
+        20,
+        {
+            "blind": node("problem", 1, code="no-mig-monitoring"),
+            "at each burst of work": node("problem", "1 stale _ " * 9, code="unmatched-compute"),
+        },
+        {
+            "a driver that loads late": node("problem", "_x10 1x7 stale", code="no-driver"),
+            "mended": node("problem", "1x13 stale", code="no-library"),
+        },
+    ),
     "DataStale": (
         15,
         {"stalled": sampled("0 60 120x20"), "never sampled": node("build_info", 1)},

@@ -19,12 +19,13 @@ from gputally.model.snapshot import CardUsage, Snapshot
 from gputally.sources.nvml.driver import DEADLINE_SECONDS
 
 _LOCK_POLL_SECONDS = 0.5
+_SLOWEST_READING_SECONDS = 120  # for which the previous sample is still served
 
 log = logging.getLogger("gputally")
 
 
-class StaleLibraryError(Exception):
-    """The driver was upgraded under this container, and only a new one gets the new library."""
+class NewContainerNeededError(Exception):
+    """The driver is out of this container's reach, and only a new one can be given it."""
 
 
 class Agent:
@@ -54,7 +55,7 @@ class Agent:
         return self._observer.why_misleading()
 
     async def run(self) -> None:
-        """Until it is cancelled, or raises StaleLibraryError."""
+        """Until it is cancelled, or raises NewContainerNeededError."""
         if ledger := self._keeper.open():
             self._cluster.api.pods.earlier_pins = ledger.books.pins
         try:
@@ -67,7 +68,8 @@ class Agent:
             await self._keeper.close()
 
     def _stalled(self) -> bool:
-        return time.monotonic() - self._sampled_at > self._patience
+        slowness = min(self._observer.driver.seconds_of_progress(), _SLOWEST_READING_SECONDS)
+        return time.monotonic() - self._sampled_at > self._patience + slowness
 
     async def _sample_for_ever(self) -> None:
         # The node may be in the middle of a change, so the driver is not opened before it is known.
@@ -75,7 +77,7 @@ class Agent:
             await asyncio.sleep(0.02)
         self._consider_releasing()
         interval, saved_at = self.settings.interval, 0.0
-        while not self._observer.driver.library_is_stale:
+        while not (reason := self._observer.why_restart()):
             began = time.monotonic()
             await self._sample()
             if began - saved_at > self.settings.slow_interval - interval / 2:
@@ -84,7 +86,7 @@ class Agent:
             # The first samples come sooner, so that pods show as soon as the cluster has answered.
             pause = interval if self._cluster.tried else min(interval, 1.0)
             await _wait(self._sample_now, max(0.01, began + pause - time.monotonic()))
-        raise StaleLibraryError
+        raise NewContainerNeededError(reason)
 
     async def _sample(self) -> None:
         self._observation = await self._observer.observe()

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from gputally import sharing
+from gputally.agent.restart import Restarts
 from gputally.agent.settings import Settings
 from gputally.model.allocation import Holdings
 from gputally.model.hardware import Card, Process
@@ -15,10 +16,12 @@ from gputally.model.snapshot import SourceStatus
 from gputally.sources.cluster import ClusterSource
 from gputally.sources.dcgm import Dcgm
 from gputally.sources.hami import HamiCaches
+from gputally.sources.health import in_words
 from gputally.sources.kubernetes import credentials
 from gputally.sources.kubernetes.pods import Interest
+from gputally.sources.nvml import faults
 from gputally.sources.nvml.driver import Driver
-from gputally.sources.proc import NO_HOST_PIDS, ProcessTable
+from gputally.sources.proc import ProcessTable
 
 _API_GRACE_SECONDS = 300
 
@@ -51,6 +54,8 @@ class Observer:
         self._processes = ProcessTable(settings.proc_root)
         self._sees_processes = self._processes.sees_the_node()
         self._in_kubernetes = bool(kubeconfig) or credentials.is_in_a_pod()
+        self._restarts = Restarts(settings, self.driver)
+        self._cards: tuple[Card, ...] = ()
 
     async def run(self) -> None:
         try:
@@ -65,7 +70,7 @@ class Observer:
     async def observe(self) -> Observation:
         reading = await self.driver.read()
         self.cluster.tidy()
-        cards = tuple(map(self._complete, reading.cards))
+        cards = self._cards = self._complete(reading.cards)
         pids = {each.pid for card in cards for each in card.processes or ()}
         return Observation(reading.driver_version, cards, self._processes.identify(pids))
 
@@ -85,19 +90,45 @@ class Observer:
         return tuple(each.status() for each in sources)
 
     def problems(self) -> tuple[Problem, ...]:
-        return ()
+        found = [
+            None if self._sees_processes else faults.NO_HOST_PIDS,
+            self.driver.fault,
+            *map(_problem_of, self._cards),
+            self._dcgm.fault if self._dcgm else None,
+        ]
+        return tuple(filter(None, found))
 
     def why_misleading(self) -> str:
         """Most failures only leave figures absent, which misleads no one. These do more."""
         if not self._sees_processes:
-            return NO_HOST_PIDS
+            return in_words(faults.NO_HOST_PIDS)
         api = self.cluster.api.health
         if self._in_kubernetes and api.seconds_down() > _API_GRACE_SECONDS:
             return f"the list of pods is out of date: {api.status().problem}"
+        if not (self.driver.has_answered or self.driver.released):
+            return f"NVML has shown no card yet: {self.driver.health.status().problem}"
         return ""
 
-    def _complete(self, card: Card) -> Card:
+    def why_restart(self) -> str:
+        """What only a new container can mend, once it is time to exit for one."""
+        if self.driver.library_is_stale:
+            return "the driver was upgraded"
+        return self._restarts.reason() if self._in_kubernetes else ""
+
+    def _complete(self, cards: tuple[Card, ...]) -> tuple[Card, ...]:
         if not self._sees_processes:
-            self.driver.health.fail(NO_HOST_PIDS, "processes")
-            card = replace(card, processes=None)
-        return self._dcgm.complete(card) if self._dcgm else card
+            unseen = faults.NO_HOST_PIDS
+            self.driver.health.fail(in_words(unseen), "processes", code=unseen.code)
+            cards = tuple(map(_without_processes, cards))
+        return self._dcgm.complete(cards) if self._dcgm else cards
+
+
+def _without_processes(card: Card) -> Card:
+    if card.fault == faults.UNMATCHED_COMPUTE:  # a symptom, whose own fix would mislead
+        card = replace(card, fault=None, problem="")
+    return replace(card, processes=None)
+
+
+def _problem_of(card: Card) -> Problem | None:
+    fault = card.fault or (faults.HIDDEN_INSTANCES if card.partly_hidden else None)
+    return replace(fault, message=f"GPU {card.index}: {fault.message}") if fault else None

@@ -17,11 +17,13 @@ from gputally.agent.pipeline import Pipeline
 from gputally.agent.settings import Settings
 from gputally.doctor.findings import Finding, failure, ok
 from gputally.doctor.snapshot import HAMI_FIX, diagnose
+from gputally.model.hardware import Card
 from gputally.model.snapshot import Snapshot, SourceStatus
 from gputally.sharing import hami, reconfiguration
 from gputally.sharing.facts import Facts
 from gputally.sources import hami as hami_caches
-from gputally.sources.nvml import driver
+from gputally.sources import health
+from gputally.sources.nvml import crosscheck, driver
 from gputally.sources.proc import ProcessTable
 
 DRIVER_SECONDS = 30  # nvmlInit is slow on many cards that are not in persistence mode
@@ -71,6 +73,7 @@ async def _sample(observer: Observer, settings: Settings) -> Snapshot:
         driver_released=observer.driver.released,
         sources=tuple(_with_hami_root(each, settings.host_root) for each in observer.statuses()),
         cards=pipeline.run(cards, processes, observer.cluster.view(), observer.hami.slots),
+        problems=observer.problems(),
     )
 
 
@@ -87,12 +90,25 @@ async def _read_driver(observer: Observer) -> Observation:
     if any(card.instances for card in observation.cards):
         await asyncio.sleep(_SAMPLE_GAP_SECONDS)
         observation = await observer.observe()
+    for _ in range(crosscheck.LASTING_SAMPLES):
+        if any(map(_is_in_doubt, observation.cards)):
+            await asyncio.sleep(crosscheck.LASTING_SECONDS / 2)
+            observation = await observer.observe()
     observer.driver.stop()
     return observation
 
 
+def _is_in_doubt(card: Card) -> bool:
+    """Its figures disagree, and only more samples can tell a fault from noise."""
+    if not card.up or card.fault:
+        return False
+    if card.processes is None:
+        return True
+    return not card.mig_slices and any(used.compute is None for used in card.processes)
+
+
 def _has_answered(source: SourceStatus) -> bool:
-    return source.source == "nvml" or source.problem != "no answer yet"
+    return source.source == "nvml" or source.code != health.UNTRIED
 
 
 async def _until(condition: Callable[[], bool]) -> None:

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from gputally.doctor import drivers
 from gputally.doctor.findings import Finding, failure, ok, warning
 from gputally.model.snapshot import CardUsage, Snapshot, SourceStatus
-from gputally.sources.proc import NO_HOST_PIDS
+from gputally.sources import health
+from gputally.sources.health import in_words
+from gputally.sources.nvml.faults import NO_HOST_PIDS
 
 HAMI_FIX = "in the chart, enable hami or volcano and check its cacheDirectory"
 
@@ -16,26 +18,35 @@ _WORKING = {
     "hami": "its cache directories can be read",
     "dcgm": "dcgm-exporter answers",
 }
-# The agent's own messages speak of its flags. By a word in one, what to change in the chart.
+# The agent's own messages speak of its flags. By a failure's code, what to change in the chart.
 _IN_THE_CHART = {
-    "cannot load NVML": "in the chart, set runtimeClassName or driverDirectories",
-    "--kubelet-socket": "in the chart, set kubeletRoot to the kubelet's --root-dir",
-    "may not read": "in the chart, set rbac.create=true",
-    "mount it below": HAMI_FIX,
+    health.NO_KUBELET_SOCKET: "in the chart, set kubeletRoot to the kubelet's --root-dir",
+    health.FORBIDDEN: "in the chart, set rbac.create=true",
+    health.NO_HAMI_DIRECTORY: HAMI_FIX,
 }
 
 
 def diagnose(snapshot: Snapshot, *, sees_processes: bool) -> Iterator[Finding]:
+    """Every problem of the snapshot fails: under its own check if it has one, else as `problem`."""
+    checked = list(_checks(snapshot, sees_processes))
+    yield from checked
+    said = {finding.message for finding in checked if finding.status == "failure"}
+    for problem in snapshot.problems:
+        if in_words(problem) not in said:
+            yield failure("problem", f"{problem.code}: {in_words(problem)}")
+
+
+def _checks(snapshot: Snapshot, sees_processes: bool) -> Iterator[Finding]:
     if sees_processes:
         yield ok("host-pid", "the node's processes are visible")
     else:
-        yield failure("host-pid", NO_HOST_PIDS)
+        yield failure("host-pid", in_words(NO_HOST_PIDS))
     if snapshot.driver_released:
         yield warning(
             "nvml", "not checked during a MIG change or a driver upgrade; run this again after it"
         )
     for source in snapshot.sources:
-        if source.problem != NO_HOST_PIDS:
+        if source.code != NO_HOST_PIDS.code:
             yield _source(source, snapshot)
     if snapshot.driver_version:
         yield drivers.judge(snapshot.driver_version)
@@ -46,8 +57,8 @@ def diagnose(snapshot: Snapshot, *, sees_processes: bool) -> Iterator[Finding]:
 
 def _source(source: SourceStatus, snapshot: Snapshot) -> Finding:
     if not source.up:
-        hints = (hint for sign, hint in _IN_THE_CHART.items() if sign in source.problem)
-        return failure(source.source, "; ".join((source.problem, *hints)))
+        hint = _IN_THE_CHART.get(source.code)
+        return failure(source.source, f"{source.problem}; {hint}" if hint else source.problem)
     if source.source == "hami" and _has_no_hami_count(snapshot):
         return failure("hami", f"no running container's cache file can be read; {HAMI_FIX}")
     return ok(source.source, _WORKING.get(source.source, "it answers"))
@@ -68,7 +79,7 @@ def _cards(cards: tuple[CardUsage, ...]) -> Iterator[Finding]:
     for card in cards:
         name = f"GPU {card.gpu}"
         if card.problem:
-            check = "mig" if card.up and card.instances else "cards"
+            check = "mig" if card.up and (card.instances or card.sharing == "mig") else "cards"
             yield failure(check, f"{name}: {card.problem}")
         elif card.up and card.instances and all(e.compute_ratio is None for e in card.instances):
             yield warning(

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from gputally.model import Record
+from gputally.model.problems import Problem
 
 
 class Device(NamedTuple):
@@ -57,7 +58,9 @@ class Card(Record, frozen=True):
     throttled: dict[str, bool] = {}
     xids: dict[int, int] = {}
     processes: tuple[GpuProcess, ...] | None = None
-    problem: str = ""
+    problem: str = ""  # `fault` in words
+    fault: Problem | None = None
+    partly_hidden: bool = False  # it may have MIG instances, and processes, beside those shown
 
     def layout(self) -> "Card":
         """This card without its measurements."""

@@ -109,6 +109,7 @@ class SourceStatus(Record, frozen=True):
     source: str
     up: bool
     problem: str
+    code: str = ""  # the kind of problem, where it has a name
 
 
 class Snapshot(Record, frozen=True):

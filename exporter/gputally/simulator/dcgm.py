@@ -9,6 +9,7 @@ from gputally.simulator.web import LoopbackServer
 class SimDcgm(LoopbackServer):
     def __init__(self, driver: DriverState) -> None:
         self.metric = "DCGM_FI_PROF_GR_ENGINE_ACTIVE"
+        self.scales_by_smallest = False  # DCGM's fault on cards of mixed instance sizes
         self._driver = driver
         super().__init__(self._serve)
 
@@ -21,5 +22,9 @@ class SimDcgm(LoopbackServer):
                 lines.append(f"{self.metric}{{{labels}}} {card.busy:f}")
             for each in card.instances:
                 mig = f'GPU_I_PROFILE="{each.profile}",GPU_I_ID="{each.gpu_instance}"'
-                lines.append(f"{self.metric}{{{labels},{mig}}} {card.activity(each):f}")
+                activity = card.activity(each)
+                if self.scales_by_smallest:
+                    smallest = min(other.gpu_instance_slices for other in card.instances)
+                    activity *= smallest / each.gpu_instance_slices
+                lines.append(f"{self.metric}{{{labels},{mig}}} {activity:f}")
         return web.Response(text="\n".join(lines) + "\n")

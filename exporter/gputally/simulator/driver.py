@@ -93,6 +93,8 @@ class SimulatedNvml:
         while self._state.hang:
             time.sleep(0.02)
             self._reload()
+        if self._state.call_seconds:
+            time.sleep(self._state.call_seconds)
         if self._state.crash:
             os.kill(os.getpid(), signal.SIGKILL)
         try:
@@ -113,7 +115,7 @@ class SimulatedNvml:
         _require(index <= len(self._state.cards), INVALID_ARGUMENT)
         card = self._state.cards[index - 1]
         _require(not card.error, card.error)
-        _require(position <= len(card.instances), INVALID_ARGUMENT)
+        _require(position <= len(card.instances) * card.mig_enabled, INVALID_ARGUMENT)
         return card, card.instances[position - 1] if position else None
 
     def _card(self, handle: Any) -> SimCard:
@@ -218,7 +220,7 @@ class SimulatedNvml:
             fields = process.pid, memory, *ids.get(process.mig_uuid, (_NO_ID, _NO_ID)), 0
             return struct.pack(layout, *fields[: len(layout) - 3])
 
-        listed = (each for each in card.processes if kind in each.lists)
+        listed = (each for each in card.processes if kind in each.lists and each.visible)
         rows = [row(each) for each in listed if not instance or each.mig_uuid == instance.uuid]
         _write_rows(rows, buffer, count)
 
@@ -227,7 +229,7 @@ class SimulatedNvml:
         _require(not card.mig_enabled, NOT_SUPPORTED)
         busy: Counter[int] = Counter()
         for each in card.processes:
-            busy[each.credited_to or each.pid] += each.busy
+            busy[(each.credited_to or each.pid) + self._state.row_pid_offset] += each.busy
         now = int(time.time() * 1e6)
         samples = [(pid, now, min(percent, 100)) for pid, percent in busy.items() if percent]
         if self._state.junk_utilization:
@@ -250,6 +252,7 @@ class SimulatedNvml:
         card = self._card(handle)
         position = _number(index) - (card.mig_slices - len(card.instances))
         _require(position >= 0, NOT_FOUND)
+        _require(self._state.privileged or card.instances[position].injected, NOT_FOUND)
         _set(out, _number(handle) + 256 * (position + 1))
 
     def DeviceGetGpuInstanceId(self, handle: Any, out: Any) -> None:

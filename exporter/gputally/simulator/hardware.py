@@ -17,6 +17,7 @@ class SimProcess(msgspec.Struct):
     mig_uuid: str = ""
     lists: tuple[str, ...] = ("Compute",)  # also "Graphics" and "MPSCompute"
     credited_to: int = 0  # under MPS, the server's PID
+    visible: bool = True  # False outside the reader's PID namespace, where no list has it
 
 
 class SimInstance(msgspec.Struct):
@@ -29,6 +30,7 @@ class SimInstance(msgspec.Struct):
     memory: int
     compute_instance: int = 0
     overhead: int = 13 * MIB
+    injected: bool = True  # False if it is newer than the reader's container
 
 
 class SimCard(msgspec.Struct):
@@ -103,6 +105,8 @@ class DriverState(msgspec.Struct):
     privileged: bool = True  # may list the processes of a MIG card and read placements
     instance_lists: bool = True  # may list those of a single instance
     junk_utilization: bool = False
+    row_pid_offset: int = 0  # in a PID namespace, drivers 535 to 565 give rows the host's PIDs
+    call_seconds: float = 0
     missing_symbols: list[str] = []
 
     def save(self, path: Path) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 
 import aiohttp
 from msgspec.structs import replace
@@ -9,12 +10,20 @@ from prometheus_client.parser import text_string_to_metric_families
 from yarl import URL
 
 from gputally.model.hardware import Card
-from gputally.sources.health import Health
+from gputally.model.problems import Problem
+from gputally.sources.health import Health, in_words
 from gputally.sources.replies import read_up_to
 
 # Before dcgm-exporter 4.9.0, and since.
 METRICS = ("DCGM_FI_PROF_GR_ENGINE_ACTIVE", "DCGM_FI_PROF_GR_ENGINE_UTIL_RATIO")
 MAX_REPLY_BYTES = 16 * 2**20
+_CARD_LABEL = re.compile(r'[{,](?:UUID|uuid)="([^"]+)"')
+
+WRONG_NODE = Problem(
+    "dcgm-wrong-node",
+    "no row of dcgm-exporter's answer is about this node's cards",
+    "--dcgm-url must reach this node's exporter; give its Service internalTrafficPolicy: Local",
+)
 
 Activity = dict[tuple[str, int], float]  # by card UUID and GPU instance
 
@@ -36,43 +45,75 @@ class Dcgm:
     def __init__(self, url: str, period: float) -> None:
         self.health = Health("dcgm")
         self._url = URL(url) if URL(url).path != "/" else URL(url).with_path("/metrics")
+        self._shown = self._url.with_user(None).with_query(None)
         self._period = period
         self._activity: Activity = {}
-        self._needed = False
+        self._its_cards: frozenset[str] | None = None  # None while it does not answer
+        self._our_cards: set[str] = set()
+        self._wanted: set[tuple[str, int]] = set()
+        self.fault: Problem | None = None
 
-    def complete(self, card: Card) -> Card:
-        """The card, with DCGM's activity for the instances that NVML gave none for."""
-        if not card.up or all(each.activity is not None for each in card.instances):
-            return card
-        self._needed = True
+    def complete(self, cards: tuple[Card, ...]) -> tuple[Card, ...]:
+        """The cards, with DCGM's activity for the instances that NVML gave none for."""
+        self._our_cards = {card.uuid for card in cards if card.uuid}
+        self._wanted = {
+            (card.uuid, instance.gpu_instance)
+            for card in cards
+            for instance in card.instances
+            if card.up and instance.activity is None
+        }
+        self._judge()
+        return tuple(map(self._with_activity, cards)) if self._wanted else cards
+
+    async def run(self) -> None:
+        while True:
+            # A Service picks a node for each connection, so one to another node is not kept.
+            async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=5)) as session:
+                while True:
+                    await self._poll(session)
+                    await asyncio.sleep(self._period)
+                    if self.fault:
+                        break
+
+    def _with_activity(self, card: Card) -> Card:
+        # Beside a smaller instance, a saturated one reads as the ratio of their sizes: 0.33 for 3g
+        # beside 1g (github.com/NVIDIA/DCGM/issues/138 and 248). No fixed release is known.
+        mixed = len({instance.gpu_instance_slices for instance in card.instances}) > 1
         instances = tuple(
-            replace(each, activity=self._activity.get((card.uuid, each.gpu_instance)))
-            if each.activity is None
-            else each
-            for each in card.instances
+            replace(instance, activity=self._activity[key], activity_is_estimate=mixed)
+            if (key := (card.uuid, instance.gpu_instance)) in self._wanted and key in self._activity
+            else instance
+            for instance in card.instances
         )
         return replace(card, instances=instances)
 
-    async def run(self) -> None:
-        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=5)) as session:
-            while True:
-                await self._poll(session)
-                await asyncio.sleep(self._period)
-
     async def _poll(self, session: aiohttp.ClientSession) -> None:
-        shown = self._url.with_user(None).with_query(None)
         try:
-            self._activity = parse(await self._fetch(session))
+            text = await self._fetch(session)
         except (aiohttp.ClientError, TimeoutError) as error:
-            self._activity = {}
+            self._activity, self._its_cards, self.fault = {}, None, None
             reason = getattr(error, "status", None) or type(error).__name__
-            self.health.fail(f"cannot read {shown} ({reason}); check --dcgm-url and dcgm-exporter")
+            self.health.fail(
+                f"cannot read {self._shown} ({reason}); check --dcgm-url and dcgm-exporter"
+            )
             return
-        if self._needed and not self._activity:
-            self.health.fail(f"{shown} has no MIG activity; enable {METRICS[0]} in dcgm-exporter")
+        self._activity, self._its_cards = parse(text), frozenset(_CARD_LABEL.findall(text))
+        self._judge()
+
+    def _judge(self) -> None:
+        if self._its_cards is None:
+            return
+        foreign = self._our_cards and self._our_cards.isdisjoint(self._its_cards)
+        self.fault = WRONG_NODE if foreign else None
+        if foreign:
+            self.health.fail(in_words(WRONG_NODE), code=WRONG_NODE.code)
+        elif self._wanted and self._wanted.isdisjoint(self._activity):
+            self.health.fail(
+                f"{self._shown} has no MIG activity; enable {METRICS[0]} in dcgm-exporter, "
+                "or restart it after a MIG change"
+            )
         else:
             self.health.ok()
-        self._needed = False
 
     async def _fetch(self, session: aiohttp.ClientSession) -> str:
         async with session.get(self._url, raise_for_status=True, allow_redirects=False) as response:

@@ -4,15 +4,26 @@ import logging
 import math
 import time
 
+from gputally.model.problems import Problem
 from gputally.model.snapshot import SourceStatus
 
+UNTRIED = "untried"
+# Failures for which `doctor` knows the chart's value.
+NO_KUBELET_SOCKET = "no-kubelet-socket"
+FORBIDDEN = "forbidden"
+NO_HAMI_DIRECTORY = "no-hami-directory"
+
 log = logging.getLogger("gputally")
+
+
+def in_words(problem: Problem) -> str:
+    return f"{problem.message}; {problem.fix}"
 
 
 class Health:
     def __init__(self, source: str) -> None:
         self._source = source
-        self._problems: dict[str, str] = {}
+        self._problems: dict[str, SourceStatus] = {}
         self._up_at: float | None = None
         self.tried = False
 
@@ -26,14 +37,14 @@ class Health:
         if self._problems.pop(part, None) and not self._problems:
             log.info("%s is back", self._source)
 
-    def fail(self, problem: str, part: str = "") -> None:
+    def fail(self, problem: str, part: str = "", *, code: str = "") -> None:
         """Note a failure; `problem` gives the cause and what to do."""
         if self.up:
             self._up_at = time.monotonic()
         self.tried = True
-        if problem not in self._problems.values():
+        if all(problem != known.problem for known in self._problems.values()):
             log.warning("%s is down: %s", self._source, problem)
-        self._problems[part] = problem
+        self._problems[part] = SourceStatus(self._source, False, problem, code)
 
     def seconds_down(self) -> float:
         """Infinite if it has never been up."""
@@ -42,5 +53,6 @@ class Health:
         return math.inf if self._up_at is None else time.monotonic() - self._up_at
 
     def status(self) -> SourceStatus:
-        problem = next(iter(self._problems.values()), "" if self.tried else "no answer yet")
-        return SourceStatus(self._source, self.up, problem)
+        if not self.tried:
+            return SourceStatus(self._source, False, "no answer yet", UNTRIED)
+        return next(iter(self._problems.values()), SourceStatus(self._source, True, ""))

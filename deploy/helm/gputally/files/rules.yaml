@@ -182,6 +182,19 @@ groups:
           description: Some of that node's figures are missing. The agent's page and log say why.
           runbook: docs/alerts.md#gputallysourcedown
 
+      - alert: GputallyProblem
+        # Some problems show only while a card works, so a short pause does not start the wait anew.
+        expr: last_over_time(gputally_problem[5m]) == 1
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "gputally has the problem {{ $labels.code }} on {{ $labels.node }}"
+          description: >-
+            The agent is blind, or its sources disagree, so some of that node's figures are unknown.
+            gputally doctor gives the cause and the fix.
+          runbook: docs/alerts.md#gputallyproblem
+
       - alert: GputallyDataStale
         # Not by the sample's age, which a skewed clock would falsify.
         expr: |

@@ -29,7 +29,7 @@ def command(listen: Address, web_config_file: Path | None, **flags: Any) -> None
 
 
 async def _serve(settings: Settings, listen: Address, web_config: WebConfig) -> None:
-    from gputally.agent.loop import Agent, StaleLibraryError
+    from gputally.agent.loop import Agent, NewContainerNeededError
     from gputally.agent.server import serving
 
     log = logging.getLogger("gputally")
@@ -38,5 +38,8 @@ async def _serve(settings: Settings, listen: Address, web_config: WebConfig) -> 
             where = f"{listen.host}:{port}"
             log.info("gputally %s serves node %s on %s", __version__, settings.node_name, where)
             await asyncio.Future()
-    except* StaleLibraryError:
-        log.info("the driver was upgraded; exiting, so that a restart brings its new library")
+    except* NewContainerNeededError as errors:
+        cause: BaseException = errors
+        while isinstance(cause, BaseExceptionGroup):
+            cause = cause.exceptions[0]
+        log.info("%s; exiting, so that a new container is given the driver afresh", cause)

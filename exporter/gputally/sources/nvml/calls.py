@@ -4,6 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import pynvml
+from msgspec.structs import replace
+
+from gputally.model.problems import Problem
+from gputally.sources.nvml import faults
 
 UNSUPPORTED = frozenset(
     {
@@ -23,27 +27,21 @@ CARD_GONE = frozenset(
     }
 )
 
-_ADVICE = {
-    pynvml.NVML_ERROR_DRIVER_NOT_LOADED: "the driver is not loaded; wait for it, or install it",
-    pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: (
-        "the library does not match the kernel module; restart the agent's pod"
-    ),
-    pynvml.NVML_ERROR_NO_PERMISSION: "no permission to open /dev/nvidia*; give the pod the devices",
-    pynvml.NVML_ERROR_OPERATING_SYSTEM: (
-        "the device cgroup blocks /dev/nvidia*; use the NVIDIA runtime class, or run privileged"
-    ),
-    pynvml.NVML_ERROR_GPU_IS_LOST: "the card fell off the bus; drain the node and reboot it",
-    pynvml.NVML_ERROR_RESET_REQUIRED: "the card needs a reset; drain the node and reset it",
-    pynvml.NVML_ERROR_UNKNOWN: (
-        "unknown error; if nvidia-smi works on the node, device access was revoked: "
-        "restart the agent's pod"
-    ),
+_FAULTS = {
+    pynvml.NVML_ERROR_DRIVER_NOT_LOADED: faults.NOT_LOADED,
+    pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: faults.NO_LIBRARY,
+    pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: faults.STALE_LIBRARY,
+    pynvml.NVML_ERROR_NO_PERMISSION: faults.NO_PERMISSION,
+    pynvml.NVML_ERROR_OPERATING_SYSTEM: faults.BLOCKED,
+    pynvml.NVML_ERROR_GPU_IS_LOST: faults.LOST,
+    pynvml.NVML_ERROR_RESET_REQUIRED: faults.NEEDS_RESET,
+    pynvml.NVML_ERROR_UNKNOWN: faults.ACCESS_REVOKED,
 }
 
 
-def describe(error: pynvml.NVMLError) -> str:
-    advice = _ADVICE.get(error.value) or f"{error}; check nvidia-smi on the node"
-    return f"NVML error {error.value}: {advice}"
+def describe(error: pynvml.NVMLError) -> Problem:
+    fault = _FAULTS.get(error.value) or replace(faults.JUNK, message=str(error))
+    return replace(fault, message=f"NVML error {error.value}: {fault.message}")
 
 
 class OptionalCalls:

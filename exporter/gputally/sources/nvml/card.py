@@ -6,8 +6,11 @@ from typing import Any
 import pynvml
 from msgspec.structs import replace
 
-from gputally.model.hardware import Card, GpuProcess
+from gputally.model.hardware import Card, GpuProcess, Instance
+from gputally.model.problems import Problem
+from gputally.sources.nvml import faults
 from gputally.sources.nvml.calls import UNSUPPORTED, OptionalCalls
+from gputally.sources.nvml.crosscheck import BUSY, CrossCheck
 from gputally.sources.nvml.mig import MigReader
 from gputally.sources.nvml.processes import ProcessCalls
 
@@ -36,22 +39,29 @@ class CardReader:
         self._model: str = pynvml.nvmlDeviceGetName(self.handle)
         self._minor = self._calls.ask(pynvml.nvmlDeviceGetMinorNumber, self.handle)
         self._mig: MigReader | None = None
+        self._check = CrossCheck()
         self._utilization_read_at = time.time()
         self._slow_read_at = -_SLOW_SECONDS
         self._temperature: int | None = None
         self._throttled: dict[str, bool] = {}
 
-    def read(self) -> Card:
-        """Raises NVMLError when the card as a whole does not answer."""
-        self._follow_mig_mode()
+    def read(self, audit: bool) -> Card:
+        """Raises NVMLError when the card as a whole does not answer.
+
+        With `audit`, it also makes sure of what is too dear to ask of every card each time.
+        """
+        instances = self._instances(audit)
         self._read_slow_facts()
         ask, handle, mig = self._calls.ask, self.handle, self._mig
-        instances = mig.instances() if mig else ()
-        processes = mig.processes(instances) if mig else self._processes()
+        rates = None if mig else ask(pynvml.nvmlDeviceGetUtilizationRates, handle)
+        compute = rates.gpu / 100 if rates and rates.gpu <= 100 else None
+        processes = self._mig_processes(mig, instances) if mig else self._processes(compute or 0)
+        fault = self._fault(processes)
+        if not processes and not self._check.silence_is_idle:
+            processes = None
         memory = self._calls.memory(handle)
         if memory and any((each.memory or 0) > memory.total for each in processes or ()):
             processes = tuple(_believable(each, memory.total) for each in processes or ())
-        rates = None if mig else ask(pynvml.nvmlDeviceGetUtilizationRates, handle)
         milliwatts = ask(pynvml.nvmlDeviceGetPowerUsage, handle)
         millijoules = ask(pynvml.nvmlDeviceGetTotalEnergyConsumption, handle)
         return Card(
@@ -64,14 +74,26 @@ class CardReader:
             instances=instances,
             up=True,
             memory_used=memory.used if memory else None,
-            compute=rates.gpu / 100 if rates and rates.gpu <= 100 else None,
+            compute=compute,
             power_watts=milliwatts / 1000 if _within(milliwatts, 10_000_000) else None,
             energy_joules=millijoules / 1000 if _within(millijoules, 2**60) else None,
             temperature_celsius=self._temperature,
             throttled=self._throttled,
             processes=processes,
-            problem="" if processes is not None else _NO_MIG_LISTS if mig else _NO_LISTS,
+            fault=fault,
+            partly_hidden=mig is not None and not mig.sees_everything,
         )
+
+    def _instances(self, audit: bool) -> tuple[Instance, ...]:
+        if self._mig and (instances := self._mig.known_instances(audit)):
+            return instances
+        self._follow_mig_mode()
+        return self._mig.find_instances() if self._mig else ()
+
+    def _fault(self, processes: tuple[GpuProcess, ...] | None) -> Problem | None:
+        if processes is None:
+            return faults.NO_MIG_LISTS if self._mig else faults.NO_LISTS
+        return faults.UNMATCHED_COMPUTE if self._check.is_lasting else None
 
     def _follow_mig_mode(self) -> None:
         try:
@@ -103,7 +125,15 @@ class CardReader:
         }
         self._slow_read_at = time.monotonic()
 
-    def _processes(self) -> tuple[GpuProcess, ...] | None:
+    def _mig_processes(
+        self, mig: MigReader, instances: tuple[Instance, ...]
+    ) -> tuple[GpuProcess, ...] | None:
+        processes = mig.processes(instances)
+        busy = max((instance.activity or 0 for instance in instances), default=0)
+        self._check.feed(time.monotonic(), busy, {used.pid for used in processes or ()}, None)
+        return processes
+
+    def _processes(self, busy: float) -> tuple[GpuProcess, ...] | None:
         try:
             listed = self._lists.running(self.handle)
         except pynvml.NVMLError as error:
@@ -114,12 +144,14 @@ class CardReader:
         now = time.time()
         since = min(self._utilization_read_at, now - _MIN_WINDOW_SECONDS)
         self._utilization_read_at = now
-        if not listed:
-            return ()
-        busy = self._calls.ask(self._lists.utilization, self.handle, int(since * 1e6))
+        rows = None
+        if listed or busy >= BUSY:
+            rows = self._calls.ask(self._lists.utilization, self.handle, int(since * 1e6))
+        self._check.feed(time.monotonic(), busy, {key[0] for key in listed}, rows)
+        silent = 0.0 if self._check.silence_is_idle else None
         return tuple(
-            GpuProcess(key[0], memory, None if busy is None else busy.get(key[0], 0.0), "", client)
-            for key, (memory, client) in listed.items()
+            GpuProcess(key[0], memory, None if rows is None else rows.get(key[0], silent), "", mps)
+            for key, (memory, mps) in listed.items()
         )
 
 
@@ -129,10 +161,3 @@ def _believable(process: GpuProcess, total: int) -> GpuProcess:
 
 def _within(value: Any, limit: int) -> bool:
     return value is not None and value < limit
-
-
-_NO_LISTS = "the driver does not list this card's processes, so its use cannot be attributed"
-_NO_MIG_LISTS = (
-    "no permission to list the processes of MIG instances; give the agent "
-    "CAP_SYS_ADMIN and NVIDIA_MIG_MONITOR_DEVICES=all"
-)

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import msgspec
 
-from gputally.sources.nvml.protocol import LENGTH, Reply, decode
+from gputally.sources.nvml import faults
+from gputally.sources.nvml.protocol import HEARTBEAT, LENGTH, Reply, decode
 
 
 class Child:
@@ -27,21 +28,29 @@ class Child:
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._replies, self._receive)
         self._reply: asyncio.Future[Reply] | None = None
-        self._asked_at = 0.0
+        self._asked_at = self._heard_at = self._longest_silence = 0.0
 
     def ask(self) -> asyncio.Future[Reply]:
         """The next reply. A request that `collect` has not closed is not sent again."""
         if self._reply is None:
-            self._reply, self._asked_at = self._loop.create_future(), time.monotonic()
+            self._reply, self._longest_silence = self._loop.create_future(), 0.0
+            self._asked_at = self._heard_at = time.monotonic()
             try:
                 self._requests.write(b"?")
             except (OSError, ValueError):
                 self._resolve(_CRASHED)
         return self._reply
 
-    def waited(self) -> float:
-        """Seconds since the open request was sent."""
-        return time.monotonic() - self._asked_at
+    def silence(self) -> float:
+        """Seconds since the request, the last heartbeat or the reply."""
+        return time.monotonic() - self._heard_at
+
+    def longest_silence(self) -> float:
+        return max(self._longest_silence, self.silence())
+
+    def seconds_of_progress(self) -> float:
+        """From the latest request to the last that was heard of it."""
+        return self._heard_at - self._asked_at
 
     def collect(self) -> None:
         self._reply = None
@@ -49,7 +58,7 @@ class Child:
     def kill(self) -> None:
         """Never waits: a process that is stuck in the kernel may not die for a long time."""
         self._process.kill()
-        self._hang_up(Reply(problem="the reader was stopped"))
+        self._hang_up()
 
     def has_exited(self) -> bool:
         return self._process.poll() is not None
@@ -57,9 +66,12 @@ class Child:
     def _receive(self) -> None:
         chunk = os.read(self._replies.fileno(), 2**16)
         if not chunk:
-            self._hang_up(_CRASHED)
+            self._hang_up()
             return
+        self._longest_silence, self._heard_at = self.longest_silence(), time.monotonic()
         self._received += chunk
+        while self._received.startswith(HEARTBEAT):
+            del self._received[: len(HEARTBEAT)]
         size = len(self._received) - LENGTH.size
         if size >= 0 and size >= LENGTH.unpack_from(self._received)[0]:
             try:
@@ -72,12 +84,12 @@ class Child:
         if self._reply and not self._reply.done():
             self._reply.set_result(reply)
 
-    def _hang_up(self, reply: Reply) -> None:
+    def _hang_up(self) -> None:
         if not self._replies.closed:
             self._loop.remove_reader(self._replies)
             self._replies.close()
             self._requests.close()
-        self._resolve(reply)
+        self._resolve(_CRASHED)
 
 
-_CRASHED = Reply(problem="the NVML reader crashed and will be restarted; check the node's dmesg")
+_CRASHED = Reply(fault=faults.CRASHED)

@@ -8,14 +8,16 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from gputally.model.hardware import Card, Reading
-from gputally.sources.health import Health
+from gputally.model.problems import Problem
+from gputally.sources.health import Health, in_words
+from gputally.sources.nvml import faults
 from gputally.sources.nvml.child import Child
 
+# These three are times in which no call returned. A reading whose calls go on may take any time.
 DEADLINE_SECONDS = 4.0  # with the default interval, a hang shows within 10 s
-STALE_SECONDS = 10.0  # a reply that took longer describes no one moment
+STALE_SECONDS = 10.0  # a reply with such a gap in it describes no one moment
 KILL_SECONDS = 60.0  # longer than a slow nvmlInit on eight cards, or one timed-out GSP call
 MAX_STUCK_CHILDREN = 2
-_VERSION_MISMATCH = 18
 
 log = logging.getLogger("gputally")
 
@@ -31,7 +33,18 @@ class Driver:
         self._xids: dict[str, Counter[int]] = defaultdict(Counter)
         self._may_have_changed = False  # the driver, since this process was given its library
         self.released = False
-        self.library_is_stale = False
+        self.has_answered = False
+        self.fault: Problem | None = None  # why there is no reading
+
+    @property
+    def library_is_stale(self) -> bool:
+        """A mismatch from the very start is not one that a restart would mend."""
+        mismatch = self.fault is not None and self.fault.code == faults.STALE_LIBRARY.code
+        return mismatch and self._may_have_changed
+
+    def seconds_of_progress(self) -> float:
+        """How long the latest reading has taken, not counting a silence at its end."""
+        return self._child.seconds_of_progress() if self._child else 0.0
 
     async def read(self) -> Reading:
         """A fresh reading or, while the driver is away, the last layout without measurements."""
@@ -39,10 +52,11 @@ class Driver:
             cards = tuple(self._complete(card) for card in fresh.cards)
             self._last = Reading(fresh.driver_version, cards)
             if any(card.up for card in cards):
-                self._may_have_changed = True
+                self._may_have_changed = self.has_answered = True
+                self.fault = None
                 self.health.ok()
             else:
-                self.health.fail(cards[0].problem if cards else _NO_CARDS)
+                self._fail((cards[0].fault if cards else None) or faults.NO_CARDS)
                 self.stop()  # only a new session sees cards that come back
             return self._last
         cards = tuple(replace(card.layout(), xids=card.xids) for card in self._last.cards)
@@ -52,7 +66,7 @@ class Driver:
         """While it is released, no child runs."""
         self.released = released
         if released:
-            self._may_have_changed = True
+            self._may_have_changed, self.fault = True, None
             self.stop()
 
     def stop(self) -> None:
@@ -73,34 +87,41 @@ class Driver:
         self._dying = [child for child in self._dying if not child.has_exited()]
         return len(self._dying)
 
+    def _fail(self, fault: Problem) -> None:
+        self.fault = fault
+        self.health.fail(in_words(fault), code=fault.code)
+
     async def _ask(self) -> Reading | None:
         if self._count_dying() >= MAX_STUCK_CHILDREN and not self._child:
-            self.health.fail("the driver is stuck in the kernel; drain the node and reboot it")
+            self._fail(faults.STUCK)
             return None
         try:
             child = self._child = self._child or Child(self._library, self._host_root)
         except OSError as error:
-            self.health.fail(f"cannot start the NVML reader ({error}); check the pod's limits")
+            self._fail(faults.detailed(faults.NO_READER, error))
             return None
-        if child.ask().done() and child.waited() > STALE_SECONDS:
+        if child.ask().done() and child.longest_silence() > STALE_SECONDS:
             self._count_xids(child.ask().result().reading)
             child.collect()
-        done, _ = await asyncio.wait([child.ask()], timeout=DEADLINE_SECONDS)
+        answer, patience = child.ask(), DEADLINE_SECONDS
+        while patience > 0 and not answer.done():
+            await asyncio.wait([answer], timeout=patience)
+            patience = DEADLINE_SECONDS - child.silence()
         if child is not self._child:  # it was released meanwhile
             return None
-        if not done:
-            self.health.fail("the driver does not answer; look for Xid errors in the node's dmesg")
-            if child.waited() > KILL_SECONDS:
+        if not answer.done():
+            self._fail(faults.NO_ANSWER)
+            if child.silence() > KILL_SECONDS:
                 self.stop()
             return None
-        reply, late = child.ask().result(), child.waited() > STALE_SECONDS
+        reply, late = answer.result(), child.longest_silence() > STALE_SECONDS
         child.collect()
         self._count_xids(reply.reading)
-        if reply.reading is None:
-            # A mismatch from the very start is not one that a restart would mend.
-            self.library_is_stale = reply.code == _VERSION_MISMATCH and self._may_have_changed
-            self.health.fail(reply.problem)
+        if reply.fault:
+            self._fail(reply.fault)
             self.stop()
+        elif late:
+            self._fail(faults.NO_ANSWER)
         return None if late else reply.reading
 
     def _count_xids(self, reading: Reading | None) -> None:
@@ -115,11 +136,9 @@ class Driver:
     def _complete(self, card: Card) -> Card:
         """A lost card cannot say what it is, so it keeps its last layout."""
         previous = self._previous(card)
-        if card.problem and card.problem != previous.problem:
-            log.warning("GPU %d: %s", card.index, card.problem)
+        problem = in_words(card.fault) if card.fault else ""
+        if problem and problem != previous.problem:
+            log.warning("GPU %d: %s", card.index, problem)
         if not card.up:
-            card = replace(previous.layout(), up=False, problem=card.problem)
-        return replace(card, xids=dict(self._xids[card.uuid]))
-
-
-_NO_CARDS = "the driver shows no card; give the agent's pod NVIDIA_VISIBLE_DEVICES=all"
+            card = replace(previous.layout(), up=False, fault=card.fault)
+        return replace(card, problem=problem, xids=dict(self._xids[card.uuid]))

@@ -3,7 +3,9 @@
 import ctypes
 import importlib
 import platform
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 SONAME = "libnvidia-ml.so.1"
 
@@ -40,7 +42,24 @@ def load(choice: str, host_root: Path) -> object:
             return ctypes.CDLL(candidate)
         except OSError as error:
             errors.append(str(error))
-    raise LibraryError(
-        f"cannot load NVML ({errors[-1]}); run under the NVIDIA container runtime, "
-        "mount the driver's directory below --host-root, or name the file with --nvml-library"
-    )
+    raise LibraryError(errors[-1])
+
+
+class Watched:
+    """A library that calls `on_return` after each of its functions."""
+
+    def __init__(self, library: object, on_return: Callable[[], None]) -> None:
+        self._library = library
+        self._on_return = on_return
+
+    def __getattr__(self, symbol: str) -> Any:
+        function = getattr(self._library, symbol)
+        if symbol == "nvmlErrorString":  # pynvml sets its result type, which a wrapper would hide
+            return function
+
+        def watched(*arguments: Any) -> Any:
+            status = function(*arguments)
+            self._on_return()
+            return status
+
+        return watched

@@ -1,6 +1,6 @@
 """The MIG instances of one card, and the processes on them."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import pynvml
 from msgspec.structs import replace
@@ -11,8 +11,19 @@ from gputally.sources.nvml.calls import OptionalCalls
 from gputally.sources.nvml.gpm import ActivityMeter, GpuInstanceKey
 from gputally.sources.nvml.processes import ProcessCalls
 
-# An instance that is destroyed between two calls answers with one of these.
-_VANISHED = frozenset({pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_ERROR_INVALID_ARGUMENT})
+# What an instance answers that was never there, has just been destroyed, or is not this reader's.
+_ABSENT = frozenset(
+    {
+        pynvml.NVML_ERROR_NOT_FOUND,
+        pynvml.NVML_ERROR_INVALID_ARGUMENT,
+        pynvml.NVML_ERROR_NO_PERMISSION,
+    }
+)
+
+
+class _Slot(NamedTuple):
+    handle: Any
+    instance: Instance
 
 
 class MigReader:
@@ -22,26 +33,53 @@ class MigReader:
         self._card_calls = OptionalCalls()
         self._calls = OptionalCalls()
         self._meter = ActivityMeter(card)
-        self._described: dict[tuple[str, int], Instance] = {}
-        self._handles: dict[str, Any] = {}
+        self._slots: dict[int, _Slot] = {}  # by the driver's index
         self.slices: int = pynvml.nvmlDeviceGetMaxMigDeviceCount(card)
+        self.sees_everything = True
+        self._missed_one = False
 
-    def instances(self) -> tuple[Instance, ...]:
-        """Enumerated afresh each time, since handles and IDs are reused."""
-        self._handles = {}
-        described, found = {}, []
+    def known_instances(self, audit: bool) -> tuple[Instance, ...]:
+        """The instances that were found before, or none at any sign that they have changed.
+
+        Handles are reused, so one that answers proves little. A new size or number of instances
+        shows at once. Only an audit, at two more calls an instance, shows a like one in its place.
+        """
+        if self._missed_one or not self._slots:
+            return ()
+        found = []
         for index in range(self.slices):
+            slot = self._slots.get(index)
+            if slot is None:
+                if self._handle_at(index):
+                    return ()
+                continue
+            handle, instance = slot
+            memory = self._calls.memory(handle)
+            if not memory or memory.total != instance.memory_total:
+                return ()
+            if audit and self._calls.ask(_identity, handle) != _identity_of(instance):
+                return ()
+            found.append((instance, memory))
+        return self._measured(found)
+
+    def find_instances(self) -> tuple[Instance, ...]:
+        described = {_identity_of(instance): instance for _, instance in self._slots.values()}
+        slots = {}
+        for index in range(self.slices):
+            if not (handle := self._handle_at(index)):
+                continue
             try:
-                handle = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(self._card, index)
-                key = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetGpuInstanceId(handle)
-                described[key] = self._described.get(key) or self._describe(handle, *key)
+                key = _identity(handle)
+                slots[index] = _Slot(handle, described.get(key) or self._describe(handle, *key))
             except pynvml.NVMLError as error:
-                if error.value in _VANISHED:
-                    continue
-                raise
-            self._handles[key[0]] = handle
-            found.append((described[key], self._calls.memory(handle)))
-        self._described = described
+                if error.value not in _ABSENT:
+                    raise
+        self._slots = slots
+        return self._measured(
+            [(instance, self._calls.memory(handle)) for handle, instance in slots.values()]
+        )
+
+    def _measured(self, found: list[tuple[Instance, Any]]) -> tuple[Instance, ...]:
         keys: dict[int, GpuInstanceKey] = {}
         for each, _ in found:
             keys.setdefault(each.gpu_instance, (each.gpu_instance, each.uuid))
@@ -62,24 +100,39 @@ class MigReader:
             uuids: dict[tuple[int, ...], str] = {
                 (each.gpu_instance, each.compute_instance): each.uuid for each in instances
             }
+            self._missed_one = any(key[1:] not in uuids for key in listed)
+            self.sees_everything = not self._missed_one
             return tuple(
                 GpuProcess(key[0], row.memory, None, uuids[key[1:]], row.mps_client)
                 for key, row in listed.items()
                 if key[1:] in uuids
             )
+        # Without that privilege, the driver shows only the instances that the container was given
+        # when it started, and says nothing of any others.
+        self.sees_everything = sum(instance.slices for instance in instances) >= self.slices
+        if not instances:
+            return None
         processes: list[GpuProcess] = []
-        for uuid, handle in self._handles.items():
+        for handle, instance in self._slots.values():
             listed = self._calls.ask(self._lists.running, handle)
             if listed is None:
                 return None
             processes += (
-                GpuProcess(key[0], row.memory, None, uuid, row.mps_client)
+                GpuProcess(key[0], row.memory, None, instance.uuid, row.mps_client)
                 for key, row in listed.items()
             )
         return tuple(processes)
 
     def close(self) -> None:
         self._meter.read(set())
+
+    def _handle_at(self, index: int) -> Any:
+        try:
+            return pynvml.nvmlDeviceGetMigDeviceHandleByIndex(self._card, index)
+        except pynvml.NVMLError as error:
+            if error.value not in _ABSENT | {pynvml.NVML_ERROR_NOT_SUPPORTED}:  # MIG was turned off
+                raise
+            return None
 
     def _describe(self, handle: Any, uuid: str, gpu_instance: int) -> Instance:
         attributes = pynvml.nvmlDeviceGetAttributes(handle)
@@ -98,3 +151,11 @@ class MigReader:
     def _start(self, gpu_instance: int) -> int:
         handle = pynvml.nvmlDeviceGetGpuInstanceById(self._card, gpu_instance)
         return int(pynvml.nvmlGpuInstanceGetInfo(handle).placement.start)
+
+
+def _identity(handle: Any) -> tuple[str, int]:
+    return pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetGpuInstanceId(handle)
+
+
+def _identity_of(instance: Instance) -> tuple[str, int]:
+    return instance.uuid, instance.gpu_instance

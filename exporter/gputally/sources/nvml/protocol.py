@@ -6,16 +6,17 @@ import msgspec
 
 from gputally.model import Record
 from gputally.model.hardware import Reading
+from gputally.model.problems import Problem
 
 LENGTH = struct.Struct("!I")
+HEARTBEAT = LENGTH.pack(0)  # an empty frame: calls return, and the reply is yet to come
 
 
 class Reply(Record, frozen=True):
-    """A reading, or the problem after which the child exits."""
+    """A reading, or the fault after which the child exits."""
 
     reading: Reading | None = None
-    problem: str = ""
-    code: int | None = None  # NVML's
+    fault: Problem | None = None
 
 
 decode = msgspec.msgpack.Decoder(Reply).decode

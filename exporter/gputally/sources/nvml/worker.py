@@ -1,29 +1,31 @@
-"""The child process. For each byte on its input it writes one length-prefixed reply."""
+"""The child process. For each byte on its input it writes heartbeats, and then one reply."""
 
 import contextlib
 import ctypes
 import os
 import signal
 import sys
+import time
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import pynvml
 from msgspec.structs import replace
 
 from gputally.model.hardware import Card, Reading
-from gputally.sources.nvml import library
+from gputally.sources.nvml import faults, library
 from gputally.sources.nvml.calls import OptionalCalls, describe
 from gputally.sources.nvml.card import CardReader
 from gputally.sources.nvml.processes import ProcessCalls
-from gputally.sources.nvml.protocol import Reply, frame
+from gputally.sources.nvml.protocol import HEARTBEAT, Reply, frame
 
 _SET_PARENT_DEATH_SIGNAL = 1
 _MAX_CARDS = 64
 _MAX_EVENTS_PER_SAMPLE = 1000
+_HEARTBEAT_SECONDS = 0.1
 
 
 class Session:
@@ -34,19 +36,21 @@ class Session:
         self._version: str = pynvml.nvmlSystemGetDriverVersion()
         self._lists = ProcessCalls()
         self._readers: dict[int, CardReader] = {}
+        self._readings = 0
         self._events = OptionalCalls().ask(pynvml.nvmlEventSetCreate)
 
     def read(self) -> Reading:
         """Each card's `xids` are those since the previous reading."""
         count = min(pynvml.nvmlDeviceGetCount(), _MAX_CARDS)
         xids = self._new_xids()
-        cards = [self._read_card(index) for index in range(count)]
+        self._readings += 1
+        cards = [self._read_card(index, self._readings % count == index) for index in range(count)]
         return Reading(
             self._version,
             tuple(replace(card, xids=dict(xids[card.index])) for card in cards),
         )
 
-    def _read_card(self, index: int) -> Card:
+    def _read_card(self, index: int, audit: bool) -> Card:
         try:
             if index not in self._readers:
                 self._readers[index] = reader = CardReader(index, self._lists)
@@ -54,11 +58,11 @@ class Session:
                     xid = pynvml.nvmlEventTypeXidCriticalError
                     register = pynvml.nvmlDeviceRegisterEvents
                     OptionalCalls().ask(register, reader.handle, xid, self._events)
-            return self._readers[index].read()
+            return self._readers[index].read(audit)
         except pynvml.NVMLError as error:
-            return Card(index, "", up=False, problem=describe(error))
+            return Card(index, "", up=False, fault=describe(error))
         except UnicodeDecodeError:
-            return Card(index, "", up=False, problem="the driver returned junk; check nvidia-smi")
+            return Card(index, "", up=False, fault=faults.JUNK)
 
     def _new_xids(self) -> dict[int, Counter[int]]:
         indexes = {_address(reader.handle): index for index, reader in self._readers.items()}
@@ -78,16 +82,33 @@ def _address(handle: Any) -> int | None:
     return ctypes.cast(handle, ctypes.c_void_p).value
 
 
-def _replies(choice: str, host_root: Path) -> Iterator[Reply]:
+class _Heart:
+    """Tells the parent that a slow reading goes on. A quick one sends nothing."""
+
+    def __init__(self, out: BinaryIO) -> None:
+        self._out = out
+        self.rest()
+
+    def rest(self) -> None:
+        self._due = time.monotonic() + _HEARTBEAT_SECONDS
+
+    def beat(self) -> None:
+        if time.monotonic() > self._due:
+            self._out.write(HEARTBEAT)
+            self._out.flush()
+            self.rest()
+
+
+def _replies(choice: str, host_root: Path, heart: _Heart) -> Iterator[Reply]:
     try:
-        pynvml.nvmlLib = library.load(choice, host_root)
+        pynvml.nvmlLib = library.Watched(library.load(choice, host_root), heart.beat)
         session = Session()
         while True:
             yield Reply(session.read())
     except library.LibraryError as error:
-        yield Reply(problem=str(error))
+        yield Reply(fault=faults.detailed(faults.NO_LIBRARY, error))
     except pynvml.NVMLError as error:
-        yield Reply(problem=describe(error), code=error.value)
+        yield Reply(fault=describe(error))
 
 
 def main() -> None:
@@ -99,8 +120,12 @@ def main() -> None:
     # The library may print, so replies move off standard output.
     with os.fdopen(os.dup(1), "wb") as out:
         os.dup2(2, 1)
-        replies = _replies(sys.argv[1], Path(sys.argv[2]))
-        while os.read(0, 1) and (reply := next(replies, None)):
+        heart = _Heart(out)
+        replies = _replies(sys.argv[1], Path(sys.argv[2]), heart)
+        while os.read(0, 1):
+            heart.rest()
+            if (reply := next(replies, None)) is None:
+                return
             out.write(frame(reply))
             out.flush()
 

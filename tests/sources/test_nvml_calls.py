@@ -1,0 +1,109 @@
+"""What a sample asks of the driver, and that asking less misses no change of layout."""
+
+import time
+
+import pynvml
+import pytest
+
+from gputally.simulator.driver import SimulatedNvml
+from gputally.simulator.hardware import GIB, H100, L40S
+from gputally.sources.nvml import card as card_reader
+from gputally.sources.nvml.worker import Session
+
+# Older drivers have only the older calls.
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+
+
+@pytest.fixture
+def open_session(monkeypatch):
+    """The child's reader in this process. It asks for the slow facts each time, as at 5 s."""
+
+    def open_session(node):
+        node.publish()
+        monkeypatch.setattr(card_reader, "_SLOW_SECONDS", 0)
+        monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
+        monkeypatch.setattr(pynvml, "nvmlLib", SimulatedNvml(node.driver_file))
+        session = Session()
+        session.read()
+        return session
+
+    return open_session
+
+
+def most_calls(session):
+    counts = []
+    for _ in range(9):
+        time.sleep(0.12)  # or GPM would not be asked
+        pynvml.nvmlLib.calls.clear()
+        cards = session.read().cards
+        counts.append(pynvml.nvmlLib.calls.total())
+    return max(counts), cards
+
+
+def layouts(session):
+    return [[instance.uuid for instance in card.instances] for card in session.read().cards]
+
+
+def true_layouts(node):
+    node.publish()
+    return [[instance.uuid for instance in card.instances] for card in node.cards]
+
+
+def test_56_busy_instances_take_at_most_250_calls(make_node, open_session):
+    node = make_node(*[H100] * 8)
+    for card in node.cards:
+        for instance in card.slice_into(*["1g.10gb"] * 7):
+            node.start_process(None, GIB, 40, card=card, instance=instance)
+    calls, cards = most_calls(open_session(node))
+    assert calls <= 250
+    assert [instance.activity for card in cards for instance in card.instances] == [0.4] * 56
+    assert sum(len(card.processes) for card in cards) == 56
+
+
+def test_a_whole_card_takes_11_calls(make_node, open_session):
+    node = make_node(*[L40S] * 8)
+    for card in node.cards:
+        node.start_process(None, GIB, 40, card=card)
+    assert most_calls(open_session(node))[0] <= 2 + 8 * 11
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [["3g.40gb"], ["3g.40gb", "1g.10gb", "1g.10gb"], ["3g.40gb", "2g.20gb"], [], None],
+)
+def test_a_new_size_or_number_of_instances_shows_at_once(layout, make_node, open_session):
+    node = make_node(*[H100] * 4)
+    for card in node.cards:
+        card.slice_into("3g.40gb", "1g.10gb")
+    session = open_session(node)
+    for card in node.cards:
+        card.slice_into(*layout or ())
+        card.mig_enabled = layout is not None
+    expected = true_layouts(node)
+    assert layouts(session) == expected
+    assert {card.mig_slices for card in session.read().cards} == {0 if layout is None else 7}
+
+
+def test_a_like_instance_in_anothers_place_shows_within_a_sample_for_each_card(
+    make_node, open_session
+):
+    node = make_node(*[H100] * 4)
+    for card in node.cards:
+        card.slice_into("1g.10gb")
+    session = open_session(node)
+    for card in node.cards:
+        card.instances[0].uuid += "-new"
+    expected = true_layouts(node)
+    assert [layouts(session) for _ in node.cards][-1] == expected
+
+
+def test_a_process_on_an_unknown_instance_is_never_dropped_in_silence(make_node, open_session):
+    node = make_node(*[H100] * 4)
+    (instance,) = node.cards[0].slice_into("1g.10gb")
+    session = open_session(node)
+    instance.uuid, instance.gpu_instance = "MIG-new", 9
+    node.start_process(None, GIB, instance=instance)
+    node.publish()
+    first, second = (session.read().cards[0] for _ in range(2))
+    assert (first.partly_hidden, second.partly_hidden) == (True, False)
+    assert [used.mig_uuid for used in second.processes] == ["MIG-new"]
