@@ -5,8 +5,9 @@ import time
 import pynvml
 import pytest
 
+from gputally.model.hardware import MigProfile
 from gputally.simulator.driver import SimulatedNvml
-from gputally.simulator.hardware import GIB, H100, L40S
+from gputally.simulator.hardware import A30, GIB, H100, L40S, MIB, SimProfile
 from gputally.sources.nvml import card as card_reader
 from gputally.sources.nvml.worker import Session
 
@@ -107,3 +108,46 @@ def test_a_process_on_an_unknown_instance_is_never_dropped_in_silence(make_node,
     first, second = (session.read().cards[0] for _ in range(2))
     assert (first.partly_hidden, second.partly_hidden) == (True, False)
     assert [used.mig_uuid for used in second.processes] == ["MIG-new"]
+
+
+def profile_names(session):
+    return [[profile.name for profile in card.mig_profiles] for card in session.read().cards]
+
+
+def test_profiles_are_read_once_the_driver_tells_and_never_again(make_node, open_session):
+    node = make_node(H100, A30, L40S)
+    node.cards[1].profiles_need_mig = False
+    session = open_session(node)
+    a30 = ["1g.6gb", "2g.12gb", "4g.24gb", "1g.6gb+me", "2g.12gb+me"]
+    assert profile_names(session) == [[], a30, []]
+    node.cards[0].slice_into("3g.40gb")
+    node.publish()
+    profiles = session.read().cards[0].layout().mig_profiles
+    assert len(profiles) == 7
+    assert MigProfile("3g.40gb", 9, 3, 40448 * MIB, 2, (0, 4), 4) in profiles
+    assert MigProfile("1g.10gb+me", 20, 1, 9984 * MIB, 1, (0, 1, 2, 3, 4, 5, 6), 1) in profiles
+    node.cards[0].mig_enabled = False
+    node.publish()
+    pynvml.nvmlLib.calls.clear()
+    assert session.read().cards[0].mig_profiles == profiles
+    assert [symbol for symbol in pynvml.nvmlLib.calls if "Profile" in symbol] == []
+
+
+def test_profiles_keep_their_suffixes(make_node, open_session):
+    node = make_node(H100)
+    names = {0xA: "1g.24gb+gfx", 0xD: "1g.24gb-me", 0xF: "1g.24gb+me.all"}
+    node.cards[0].profiles = [SimProfile(n, 50 + n, name, 1, (0,), 1) for n, name in names.items()]
+    node.cards[0].slice_into()
+    assert profile_names(open_session(node)) == [list(names.values())]
+
+
+@pytest.mark.parametrize("missing", [[], ["nvmlDeviceGetGpuInstancePossiblePlacements_v2"]])
+def test_without_privilege_or_placements_there_are_no_profiles(missing, make_node, open_session):
+    node = make_node(H100)
+    node.driver.privileged, node.driver.missing_symbols = bool(missing), missing
+    node.cards[0].slice_into("7g.80gb")
+    session = open_session(node)
+    pynvml.nvmlLib.calls.clear()
+    (card,) = session.read().cards
+    assert (card.up, card.mig_profiles, len(card.instances)) == (True, (), 1)
+    assert [symbol for symbol in pynvml.nvmlLib.calls if "Profile" in symbol] == []

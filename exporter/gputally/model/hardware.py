@@ -39,6 +39,18 @@ class Instance(Record, frozen=True):
     activity_is_estimate: bool = False
 
 
+class MigProfile(Record, frozen=True):
+    """A kind of GPU instance that a card offers."""
+
+    name: str  # as nvidia-smi writes it: 1g.10gb, 1g.10gb+me, 1g.24gb-me
+    id: int
+    slices: int  # of compute
+    memory_bytes: int
+    max_count: int
+    starts: tuple[int, ...]  # the memory slices at which one may begin
+    size: int  # in memory slices
+
+
 class Card(Record, frozen=True):
     """A physical card. The fields from `up` on are measurements, the rest its layout."""
 
@@ -49,6 +61,7 @@ class Card(Record, frozen=True):
     memory_total: int | None = None
     mig_slices: int = 0  # compute slices of the whole card while MIG is on, else 0
     instances: tuple[Instance, ...] = ()
+    mig_profiles: tuple[MigProfile, ...] = ()  # empty where the driver does not tell
     up: bool | None = None
     memory_used: int | None = None
     compute: float | None = None
@@ -85,6 +98,7 @@ class Card(Record, frozen=True):
             self.memory_total,
             self.mig_slices,
             instances,
+            self.mig_profiles,
         )
 
     def size_of(self, instance: Instance) -> float:

@@ -17,11 +17,19 @@ from typing import Any
 
 import msgspec
 
-from gputally.simulator.hardware import MIB, DriverState, SimCard, SimInstance, SimProcess
+from gputally.simulator.hardware import (
+    MIB,
+    DriverState,
+    SimCard,
+    SimInstance,
+    SimProcess,
+    profile_mib,
+)
 
 INVALID_ARGUMENT, NOT_SUPPORTED, NO_PERMISSION, NOT_FOUND = 2, 3, 4, 6
 INSUFFICIENT_SIZE, TIMEOUT = 7, 10
 WIDE_ENTRY_DRIVER = "535.54.03"
+_PROFILE_KINDS = 18
 _NO_ID = 0xFFFFFFFF
 
 
@@ -275,6 +283,28 @@ class SimulatedNvml:
 
     def GpuInstanceGetInfo(self, handle: Any, out: Any) -> None:
         out._obj.placement.start = self._instance(handle).start
+
+    def DeviceGetGpuInstanceProfileInfoV(self, handle: Any, kind: int, out: Any) -> None:
+        card = self._card(handle)
+        _require(kind < _PROFILE_KINDS, INVALID_ARGUMENT)
+        _require(self._state.privileged, NO_PERMISSION)
+        offered = {profile.kind: profile for profile in card.profiles}
+        _require(
+            kind in offered and (card.mig_enabled or not card.profiles_need_mig), NOT_SUPPORTED
+        )
+        info, profile = out._obj, offered[kind]
+        info.id, info.name, info.sliceCount = profile.id, f"MIG {profile.name}", profile.slices
+        info.instanceCount, info.memorySizeMB = profile.max_count, profile_mib(profile.name)
+
+    def DeviceGetGpuInstancePossiblePlacements_v2(
+        self, handle: Any, profile_id: int, buffer: Any, count: Any
+    ) -> None:
+        _require(self._state.privileged, NO_PERMISSION)
+        offered = {profile.id: profile for profile in self._card(handle).profiles}
+        _require(profile_id in offered, NOT_SUPPORTED)
+        profile = offered[profile_id]
+        rows = [struct.pack("=II", start, profile.size) for start in profile.starts]
+        _write_rows(rows, buffer, count)
 
     def GpmQueryDeviceSupport(self, handle: Any, out: Any) -> None:
         out._obj.isSupportedDevice = self._card(handle).gpm

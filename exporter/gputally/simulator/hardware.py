@@ -33,6 +33,24 @@ class SimInstance(msgspec.Struct):
     injected: bool = True  # False if it is newer than the reader's container
 
 
+class SimProfile(NamedTuple):
+    kind: int  # NVML_GPU_INSTANCE_PROFILE_*, which is not the ID
+    id: int
+    name: str
+    size: int
+    starts: tuple[int, ...]
+    max_count: int
+
+    @property
+    def slices(self) -> int:
+        return int(self.name.partition("g")[0])
+
+
+def profile_mib(profile: str) -> int:
+    gigabytes = int(profile.partition(".")[2].partition("gb")[0])
+    return _PROFILE_MIB.get(profile.removesuffix("+me"), gigabytes * 1000)
+
+
 class SimCard(msgspec.Struct):
     uuid: str
     model: str
@@ -42,6 +60,8 @@ class SimCard(msgspec.Struct):
     overhead: int = 1 * MIB  # used by no process
     mig_slices: int = 0  # 0 if it cannot do MIG
     mig_enabled: bool = False
+    profiles: tuple[SimProfile, ...] = ()
+    profiles_need_mig: bool = True  # as NVML's header has it; some cards tell in either mode
     gpm: bool = False
     instances: list[SimInstance] = []
     processes: list[SimProcess] = []
@@ -88,8 +108,7 @@ class SimCard(msgspec.Struct):
             slices = int(profile.partition("g")[0])
             width = {3: 4, 7: 8}.get(slices, slices)
             start += -start % width
-            gigabytes = int(profile.partition(".")[2].partition("gb")[0])
-            memory = _PROFILE_MIB.get(profile, gigabytes * 1000) * MIB
+            memory = profile_mib(profile) * MIB
             name = f"MIG-{stable_uuid(f'{self.uuid}/{profile}/{start}')}"
             self.instances.append(SimInstance(name, profile, number, start, slices, slices, memory))
             start += width
@@ -122,13 +141,39 @@ class Model(NamedTuple):
     gpm: bool = False
     idle_watts: int = 60
     max_watts: int = 400
+    profiles: tuple[SimProfile, ...] = ()
 
+
+_PROFILES_80GB = (
+    SimProfile(0, 19, "1g.10gb", 1, tuple(range(7)), 7),
+    SimProfile(1, 14, "2g.20gb", 2, (0, 2, 4), 3),
+    SimProfile(2, 9, "3g.40gb", 4, (0, 4), 2),
+    SimProfile(3, 5, "4g.40gb", 4, (0,), 1),
+    SimProfile(4, 0, "7g.80gb", 8, (0,), 1),
+    SimProfile(7, 20, "1g.10gb+me", 1, tuple(range(7)), 1),
+    SimProfile(9, 15, "1g.20gb", 2, (0, 2, 4, 6), 4),
+)
+_PROFILES_A30 = (
+    SimProfile(0, 14, "1g.6gb", 1, (0, 1, 2, 3), 4),
+    SimProfile(1, 5, "2g.12gb", 2, (0, 2), 2),
+    SimProfile(3, 0, "4g.24gb", 4, (0,), 1),
+    SimProfile(7, 21, "1g.6gb+me", 1, (0, 1, 2, 3), 1),
+    SimProfile(8, 6, "2g.12gb+me", 2, (0, 2), 1),
+)
 
 T4 = Model("Tesla T4", 15360, idle_watts=12, max_watts=70)
 L40S = Model("NVIDIA L40S", 46068, idle_watts=35, max_watts=350)
-A30 = Model("NVIDIA A30", 24576, 4, idle_watts=30, max_watts=165)
-A100 = Model("NVIDIA A100-SXM4-80GB", 81920, 7)
-H100 = Model("NVIDIA H100 80GB HBM3", 81559, 7, gpm=True, idle_watts=70, max_watts=700)
+A30 = Model("NVIDIA A30", 24576, 4, idle_watts=30, max_watts=165, profiles=_PROFILES_A30)
+A100 = Model("NVIDIA A100-SXM4-80GB", 81920, 7, profiles=_PROFILES_80GB)
+H100 = Model(
+    "NVIDIA H100 80GB HBM3",
+    81559,
+    7,
+    gpm=True,
+    idle_watts=70,
+    max_watts=700,
+    profiles=_PROFILES_80GB,
+)
 
 _PROFILE_MIB = {"1g.10gb": 9984, "2g.20gb": 20096, "3g.40gb": 40448, "7g.80gb": 81152}
 
@@ -146,6 +191,7 @@ def make_cards(node: str, models: list[Model]) -> list[SimCard]:
             minor=len(models) - 1 - index,
             memory=model.mib * MIB,
             mig_slices=model.mig_slices,
+            profiles=model.profiles,
             gpm=model.gpm,
             idle_watts=model.idle_watts,
             max_watts=model.max_watts,

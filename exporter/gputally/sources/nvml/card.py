@@ -6,11 +6,12 @@ from typing import Any
 import pynvml
 from msgspec.structs import replace
 
-from gputally.model.hardware import Card, GpuProcess, Instance
+from gputally.model.hardware import Card, GpuProcess, Instance, MigProfile
 from gputally.model.problems import Problem
 from gputally.sources.nvml import faults
 from gputally.sources.nvml.calls import UNSUPPORTED, OptionalCalls
 from gputally.sources.nvml.crosscheck import BUSY, CrossCheck
+from gputally.sources.nvml.geometry import read_profiles
 from gputally.sources.nvml.mig import MigReader
 from gputally.sources.nvml.processes import ProcessCalls
 
@@ -39,6 +40,8 @@ class CardReader:
         self._model: str = pynvml.nvmlDeviceGetName(self.handle)
         self._minor = self._calls.ask(pynvml.nvmlDeviceGetMinorNumber, self.handle)
         self._mig: MigReader | None = None
+        self._profiles: tuple[MigProfile, ...] = ()
+        self._profiles_asked_in: bool | None = None  # the MIG mode at that time
         self._check = CrossCheck()
         self._utilization_read_at = time.time()
         self._slow_read_at = -_SLOW_SECONDS
@@ -72,6 +75,7 @@ class CardReader:
             memory_total=memory.total if memory else None,
             mig_slices=mig.slices if mig else 0,
             instances=instances,
+            mig_profiles=self._profiles,
             up=True,
             memory_used=memory.used if memory else None,
             compute=compute,
@@ -103,6 +107,9 @@ class CardReader:
             if error.value not in UNSUPPORTED:
                 raise
             enabled = False
+        else:
+            if not self._profiles and enabled != self._profiles_asked_in:
+                self._profiles, self._profiles_asked_in = read_profiles(self.handle), enabled
         if enabled != (self._mig is not None):
             if self._mig:
                 self._mig.close()
