@@ -5,6 +5,7 @@ A parser may refuse its input in the documented way. Anything else that it raise
 
 import contextlib
 import gzip
+import io
 import sys
 from pathlib import Path
 
@@ -18,6 +19,7 @@ with atheris.instrument_imports(include=["gputally"]):
     from gputally.files import InputError
     from gputally.ledger import checkpoint
     from gputally.model.cluster import Container, Metadata
+    from gputally.recording import reader
     from gputally.sharing import hami, mps
     from gputally.sources import cgroup, dcgm, hami_region
     from gputally.sources.kubernetes.quantity import parse_quantity
@@ -122,7 +124,13 @@ def dcgm_replies(data):
     assert all(0 <= each <= 1 for each in dcgm.parse(as_text(data)).values())
 
 
+def recordings(data):
+    with refused_in_one_line():
+        reader.read(io.BytesIO(data), "input")
+
+
 SEEDS = {
+    recordings: gzip.decompress((ROOT / "tests/data/recording-v1.jsonl.gz").read_bytes()).decode(),
     cgroups: f"0::/kubepods/burstable/pod{A[4:]}/crio-{'c' * 64}.scope\n1:cpu:/../{'d' * 64}",
     device_ids: f"{A}::1 nvidia3/gi7/vgpu1 MIG-1::0 {A}-4 MIG-{A}/7/0 nvidia0",
     annotations: f';{A}[0-1],NVIDIA,3000,30:;|[{{"migUUID":"MIG-1"}}]|{A},10,16000,1,T4,0,true:|3k',

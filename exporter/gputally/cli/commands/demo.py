@@ -1,21 +1,33 @@
 import asyncio
 import contextlib
 import logging
+import math
 import time
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 import click
 
 from gputally.agent.settings import Settings
-from gputally.cli.params import Address, Listen
+from gputally.cli.params import Address, Duration, Listen
 from gputally.cli.running import quieten_grpc, run_until_signal
+from gputally.files import InputError
 from gputally.model.snapshot import Snapshot
 
 if TYPE_CHECKING:
+    from rich.text import Text
+
     from gputally.simulator.node import SimNode
 
 SCENARIOS = ("time-slicing", "mps", "mig", "hami")
 _PATIENCE_SECONDS = 30
+_FRAME_SECONDS = 0.5
+
+
+class _Status(NamedTuple):
+    lines: Sequence["Text"] = ()
+    ended: bool = False
 
 
 @click.command("demo")
@@ -27,10 +39,24 @@ _PATIENCE_SECONDS = 30
     show_default=True,
     help="The address of the page and of /metrics.",
 )
-def command(scenario: str | None, listen: Address) -> None:
+@click.option(
+    "--replay",
+    type=click.Path(path_type=Path),
+    help="A file from gputally record, instead of the simulated nodes.",
+)
+@click.option("--skip", type=Duration("0s", "1h"), help="Begin this far into the recording.")
+def command(scenario: str | None, listen: Address, replay: Path | None, skip: float | None) -> None:
     """Run the real agent on simulated nodes. Needs no GPU, cluster or root."""
+    if replay and scenario:
+        raise click.UsageError("--replay takes the place of the scenarios; leave out --scenario")
+    if skip is not None and not replay:
+        raise click.UsageError("--skip is for a recording; name one with --replay")
     quieten_grpc()
-    run_until_signal(_demo([scenario] if scenario else list(SCENARIOS), listen), logging.WARNING)
+    if replay:
+        work = _replay(replay, skip or 0, listen)
+    else:
+        work = _simulate([scenario] if scenario else list(SCENARIOS), listen)
+    run_until_signal(work, logging.WARNING)
 
 
 def settings_for(node: "SimNode", interval: float = 1.0) -> Settings:
@@ -49,33 +75,80 @@ def settings_for(node: "SimNode", interval: float = 1.0) -> Settings:
     )
 
 
-async def _demo(names: list[str], listen: Address) -> None:
+async def _simulate(names: list[str], listen: Address) -> None:
+    from gputally.cli.views import demo as view
+    from gputally.simulator.scenarios import Scenario
+
+    with contextlib.ExitStack() as stack:
+        scenarios = [stack.enter_context(Scenario(name)) for name in names]
+
+        def advance(seconds: float) -> _Status:
+            for scenario in scenarios:
+                scenario.advance(seconds)
+            return _Status()
+
+        nodes = [settings_for(scenario.node) for scenario in scenarios]
+        await _show(view.BANNER, nodes, advance, listen, step=_FRAME_SECONDS)
+
+
+async def _replay(path: Path, skip: float, listen: Address) -> None:
+    from gputally.agent.loop import StaleLibraryError
+    from gputally.cli.views import demo as view
+    from gputally.recording import reader
+    from gputally.recording.replay import Replay
+
+    recording = reader.load(path)
+    if skip > math.ceil(recording.seconds):
+        raise InputError(f"{path} lasts {recording.seconds:.0f} s; give a shorter --skip")
+    # By then the agent has sampled the last moment.
+    over = max(recording.seconds - skip, 0) + recording.header.interval + 1
+    with Replay(recording, skip) as replay:
+
+        def advance(seconds: float) -> _Status:
+            replay.advance(skip + seconds)
+            lines = view.replay_status(skip + seconds, recording.seconds, replay.lacking())
+            return _Status(lines, ended=seconds > over)
+
+        try:
+            await _show(view.replay_banner(recording), [replay.settings], advance, listen, step=0.1)
+        except* StaleLibraryError:
+            click.echo("Here the agent exits, so that its container is restarted.")
+
+
+async def _show(
+    banner: "Text",
+    nodes: list[Settings],
+    advance: Callable[[float], _Status],
+    listen: Address,
+    step: float,
+) -> None:
+    """Run an agent on each node, and move the nodes on every `step` seconds."""
     from gputally.agent.loop import Agent
     from gputally.agent.server import serving
     from gputally.cli.views import demo as view
     from gputally.cli.views.terminal import Terminal
-    from gputally.simulator.scenarios import Scenario
 
     terminal = Terminal()
-    terminal.print([view.BANNER])
-    with contextlib.ExitStack() as stack:
-        scenarios = [stack.enter_context(Scenario(name)) for name in names]
-        agents = [Agent(settings_for(each.node)) for each in scenarios]
-        async with serving(agents, *listen) as port:
-            host = f"[{listen.host}]" if ":" in listen.host else listen.host or "localhost"
-            show = stack.enter_context(terminal.frames())
-            began, shown_at = time.monotonic(), None
+    terminal.print([banner])
+    agents = [Agent(settings) for settings in nodes]
+    async with serving(agents, *listen) as port:
+        host = f"[{listen.host}]" if ":" in listen.host else listen.host or "localhost"
+        with terminal.frames() as show:
+            began, first_at, shown_at, end_shown = time.monotonic(), None, 0.0, False
             while True:
-                await asyncio.sleep(0.5)
-                now, snapshots = time.monotonic(), [each.snapshot() for each in agents]
+                await asyncio.sleep(step)
+                now, snapshots = time.monotonic(), [agent.snapshot() for agent in agents]
+                status = advance(now - began)
+                ended = status.ended and all(snapshot.taken_at for snapshot in snapshots)
                 ready = all(map(_is_complete, snapshots)) or now - began > _PATIENCE_SECONDS
-                if shown_at is None and ready:
-                    shown_at = now
-                # A pipe gets one frame, so that a demo left running does not fill a log.
-                if shown_at is not None and (shown_at == now or terminal.is_live):
-                    show(*view.frame(snapshots, f"http://{host}:{port}", terminal, now - shown_at))
-                for each in scenarios:
-                    each.advance(now - began)
+                if first_at is None and not (ready or ended):
+                    continue
+                # A pipe gets the first and the last frame, so that a demo does not fill a log.
+                is_due = terminal.is_live and now - shown_at >= _FRAME_SECONDS
+                if first_at is None or is_due or ended != end_shown:
+                    first_at, shown_at, end_shown = first_at or now, now, ended
+                    url = f"http://{host}:{port}"
+                    show(*view.frame(snapshots, url, terminal, now - first_at, status.lines))
 
 
 def _is_complete(snapshot: Snapshot) -> bool:

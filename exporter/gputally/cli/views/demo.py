@@ -1,6 +1,8 @@
 """The view of `gputally demo`: `top -A`, and what to try next."""
 
 from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING
 
 from rich.text import Text
 
@@ -9,14 +11,39 @@ from gputally.cli.views.rows import Selection, select
 from gputally.cli.views.terminal import Terminal
 from gputally.model.snapshot import Snapshot
 
+if TYPE_CHECKING:
+    from gputally.recording.reader import Recording
+
 BANNER = Text.assemble(
     ("SIMULATED", "bold"), ": the agent is real; its GPUs, pods and cluster are not."
 )
 _SECONDS_A_NODE = 8
 
 
+def replay_banner(recording: "Recording") -> Text:
+    header = recording.header
+    began = datetime.fromtimestamp(header.started_at, UTC)
+    return Text.assemble(
+        ("REPLAY", "bold"),
+        f": {recording.seconds:.0f} s from {began:%Y-%m-%d %H:%M} UTC, recorded by gputally ",
+        f"{header.written_by}. Names are {'replaced' if header.names_replaced else 'real'}.",
+    )
+
+
+def replay_status(seconds: float, length: float, lacking: Sequence[str]) -> list[Text]:
+    ended = "The recording has ended. Its last moment holds, and counters go on."
+    lines = [Text(ended if seconds >= length else f"At {seconds:.0f} s of {length:.0f} s.")]
+    if lacking:
+        lines.append(Text(f'Not recorded, so answered "not supported": {", ".join(lacking)}'))
+    return lines
+
+
 def frame(
-    snapshots: Sequence[Snapshot], url: str, terminal: Terminal, seconds: float
+    snapshots: Sequence[Snapshot],
+    url: str,
+    terminal: Terminal,
+    seconds: float,
+    status: Sequence[Text] = (),
 ) -> tuple[list[Text], list[Text]]:
     """The table and its footer. In a window too short for all, the nodes take turns."""
     everything, screen = Selection(), terminal.screen
@@ -24,6 +51,7 @@ def frame(
     body = top.lines(rows, everything, screen)
     footer = [
         *top.legend(rows, everything, screen),
+        *status,
         Text(f"Serving {url}/ and {url}/metrics"),
         Text(f"Try: gputally explain POD --agent {url}   Ctrl-C stops."),
     ]

@@ -1,0 +1,113 @@
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+import click
+
+from gputally.cli.node_options import node_options, settings_from
+from gputally.cli.params import Duration
+from gputally.cli.running import quieten_grpc
+from gputally.files import InputError
+from gputally.model.text import as_text
+from gputally.sources import heap
+
+if TYPE_CHECKING:
+    from gputally.recording.record import Request, Result
+
+
+@click.command("record")
+@click.argument("file", type=click.Path(dir_okay=False, allow_dash=True, readable=False))
+@click.option(
+    "--duration",
+    type=Duration("1s", "1h"),
+    default="1m",
+    show_default=True,
+    help="How long to record, up to 1h.",
+)
+@click.option("--keep-names", is_flag=True, help="Keep the real names, UIDs and GPU UUIDs.")
+@click.option("--force", is_flag=True, help="Replace FILE if it exists.")
+@node_options
+def command(file: str, duration: float, keep_names: bool, force: bool, **flags: Any) -> None:
+    """Record this node for a bug report, with names replaced.
+
+    It keeps what the driver, the kubelet and the API server say, for gputally demo --replay.
+    FILE may be - for standard output. It takes the agent's flags and environment:
+
+    \b
+      kubectl exec -n NAMESPACE AGENT_POD -- gputally record - > node.jsonl.gz
+    """
+    heap.keep_compact()
+    quieten_grpc()
+    logging.basicConfig(level=logging.ERROR)  # what is down is told once, at the end
+    from gputally.recording.record import Request
+
+    request = Request(settings_from(flags), duration, keep_names)
+    with _output(file, force) as out:
+        result = asyncio.run(_record(request, out))
+    _present(result, request, file)
+    sys.exit(1 if result.stopped_because or not result.size else 0)
+
+
+async def _record(request: "Request", out: BinaryIO) -> "Result":
+    from gputally.recording.record import Recorder
+
+    recorder = Recorder(request, out)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        asyncio.get_running_loop().add_signal_handler(number, recorder.stop)
+    began = f"Recording for {request.seconds:g} s. Ctrl-C stops, and keeps what is recorded."
+    return await recorder.run(lambda: _say(began))
+
+
+@contextlib.contextmanager
+def _output(file: str, force: bool) -> Iterator[BinaryIO]:
+    """A file that was there stays as it is until something has been recorded."""
+    if file == "-":
+        if sys.stdout.isatty():
+            raise InputError("a recording is binary; redirect it, and leave out kubectl's -t")
+        with open(sys.stdout.fileno(), "wb", buffering=0, closefd=False) as out:
+            yield out
+        return
+    path = Path(file)
+    is_stream = path.exists() and not path.is_file()  # such as /dev/stdout
+    if path.is_file() and not force:
+        raise InputError(f"{path} exists; choose another name, or pass --force to replace it")
+    target = path if is_stream else path.resolve()
+    written = target.with_name(f".{target.name}.{os.getpid()}") if target.is_file() else target
+    try:
+        out = written.open("wb" if is_stream else "xb", buffering=0)
+    except OSError as error:
+        raise InputError(
+            f"cannot write {path}: {error.strerror}; in a pod, give - and redirect kubectl's output"
+        ) from error
+    try:
+        with out:
+            yield out
+    finally:
+        if not is_stream:
+            written.replace(target) if written.stat().st_size else written.unlink()
+
+
+def _present(result: "Result", request: "Request", file: str) -> None:
+    for source in result.last_seen.sources:
+        if not source.up:
+            _say(f"{source.source} was down at the end: {source.problem}")
+    if result.stopped_because:
+        _say(f"Stopped early: {result.stopped_because}")
+    if not result.size:
+        _say("Nothing was recorded.")
+        return
+    names = "the real names" if request.keep_names else "names replaced"
+    _say(f"Recorded {result.seconds:.0f} s in {result.size / 1024:,.0f} KiB, with {names}.")
+    shown = "FILE" if file == "-" else file
+    _say(f"Read it with: gzip -dc < {shown}   Run it with: gputally demo --replay {shown}")
+
+
+def _say(text: str) -> None:
+    with contextlib.suppress(OSError):  # kubectl may be gone
+        click.echo(as_text(text, 1000), err=True)
