@@ -25,6 +25,7 @@ _DRA = tuple(f"/apis/resource.k8s.io/{version}" for version in ("v1", "v1beta2",
 _NO_ANSWER = 503  # stands for an API server that cannot be reached
 _WATCH_SECONDS = 50
 _RETRY_SECONDS = 2
+_REFUSED_RETRY_SECONDS = 15  # most clusters have no DRA, or give the agent no right to it
 # The kubelet and the claims lag behind a pod's change, so for a while they are asked more often.
 _ALERT_SECONDS, _ALERT_GAP_SECONDS = 3, 0.25
 
@@ -46,6 +47,7 @@ class ClusterListener:
         self.pods: dict[Key, PodFacts] = {}
         self._settings, self._cleaner, self._tape = settings, cleaner, tape
         self._kept: dict[Resource, dict[Key, dict[str, Any]]] = {}
+        self._statuses: dict[Resource, int] = {}
         self._namespaces: set[str] = set()
         self._kubelet_claims: set[Key] = set()
         self._pods_changed_at = 0.0
@@ -96,7 +98,8 @@ class ClusterListener:
                             self._delete(resource, key)
                 await asyncio.sleep(_ALERT_GAP_SECONDS)
                 continue
-            await asyncio.sleep(_RETRY_SECONDS)
+            refused = self._statuses[resource] in (403, 404)
+            await asyncio.sleep(_REFUSED_RETRY_SECONDS if refused else _RETRY_SECONDS)
 
     def _take_listing(self, resource: Resource, body: bytes) -> str:
         listing = msgspec.json.decode(body, type=_Listing)
@@ -213,8 +216,8 @@ class ClusterListener:
 
     def _note_status(self, resource: Resource, status: int) -> None:
         self._awaited.discard(resource)
-        if self._tape.is_new(resource, status):
-            self._tape.moment.api[resource] = status
+        if self._statuses.get(resource) != status:
+            self._statuses[resource] = self._tape.moment.api[resource] = status
 
 
 async def _get(

@@ -118,5 +118,5 @@ def _in_window(rows: bytes, then: tuple[int, int], now: tuple[int, int]) -> byte
 def load(state_file: str) -> object:
     playback = _Playback(Path(state_file))
     if not playback.state().library:
-        raise LibraryError("cannot load NVML: the recorded node could not load it either")
+        raise LibraryError("as on the recorded node")
     return playback

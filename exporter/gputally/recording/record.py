@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
-from gputally.agent.loop import Agent
+from gputally.agent.loop import Agent, NewContainerNeededError
 from gputally.agent.settings import Settings
 from gputally.files import InputError
 from gputally.model.snapshot import Snapshot
@@ -122,11 +122,15 @@ def _why_to_stop(tasks: list[asyncio.Task[None]]) -> str:
         return f"the container is short of memory; {_RAISE_THE_LIMIT}"
     for task in tasks:
         if task.done():
-            error = task.exception()
-            while isinstance(error, BaseExceptionGroup):
-                error = error.exceptions[0]
-            return f"the recorder's agent stopped with {error!r}"
+            return f"the recorder's own agent stopped: {cause_of(task.exception())}"
     return ""
+
+
+def cause_of(error: BaseException | None) -> str:
+    """Why an agent has stopped."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return str(error) if isinstance(error, NewContainerNeededError) else repr(error)
 
 
 def _is_short_of(wanted: int) -> bool:

@@ -38,7 +38,9 @@ class _Tap:
         self._calls = calls.Calls()
 
     def __getattr__(self, symbol: str) -> Callable[..., int]:
-        function = getattr(self._real, symbol)
+        function: Callable[..., int] = getattr(self._real, symbol)
+        if symbol == "nvmlErrorString":  # it asks the driver nothing, and returns no status
+            return function
         self._send(Report(symbol=symbol))
         return functools.partial(self._call, symbol.removeprefix("nvml"), function)
 

@@ -92,9 +92,10 @@ async def _simulate(names: list[str], listen: Address) -> None:
 
 
 async def _replay(path: Path, skip: float, listen: Address) -> None:
-    from gputally.agent.loop import StaleLibraryError
+    from gputally.agent.loop import NewContainerNeededError
     from gputally.cli.views import demo as view
     from gputally.recording import reader
+    from gputally.recording.record import cause_of
     from gputally.recording.replay import Replay
 
     recording = reader.load(path)
@@ -111,8 +112,8 @@ async def _replay(path: Path, skip: float, listen: Address) -> None:
 
         try:
             await _show(view.replay_banner(recording), [replay.settings], advance, listen, step=0.1)
-        except* StaleLibraryError:
-            click.echo("Here the agent exits, so that its container is restarted.")
+        except* NewContainerNeededError as errors:
+            click.echo(f"Here the agent exits for a new container: {cause_of(errors)}")
 
 
 async def _show(
