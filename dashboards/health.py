@@ -37,6 +37,16 @@ def build() -> Dashboard:
                 alarm="red",
             ),
             stat(
+                "Problems",
+                "Ways in which agents know that they are blind, or that their sources disagree. "
+                "gputally doctor gives each one's fix.",
+                count_of(_all("problem"), _AGENTS),
+                COUNT,
+                alarm="red",
+            ),
+        ],
+        [
+            stat(
                 "Drivers released",
                 "Agents that have let go of the driver, for a MIG change or an upgrade.",
                 f"sum({released})",
@@ -53,14 +63,6 @@ def build() -> Dashboard:
             stat("Oldest sample", "The largest age of a sample when scraped.", f"max({_AGE})", "s"),
         ],
         [
-            graph(
-                "Problems",
-                "While an agent knew that it was blind, or that its sources disagreed. "
-                "gputally doctor gives the fix.",
-                COUNT,
-                Series("{{node}} {{code}}", f"count by (node, code) ({_all('problem')})"),
-                stacked=True,
-            ).no_value("None"),
             graph(
                 "Sources that were down",
                 "One line for each source of each node, while it was down.",
