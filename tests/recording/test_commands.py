@@ -20,6 +20,7 @@ from gputally.files import InputError
 from gputally.recording import format as file_format
 from gputally.recording import headroom, reader
 from gputally.recording.record import Recorder, Request
+from gputally.sharing.reconfiguration import HAMI_MIG_LOCK
 from gputally.simulator.allocators import DevicePlugin
 from gputally.simulator.driver import device_file
 from gputally.simulator.hardware import GIB, T4
@@ -132,12 +133,17 @@ def holds_the_driver(node):
     return any(map(opens_it, Path("/proc").glob("[0-9]*/fd/*")))
 
 
-def test_it_lets_go_of_the_driver_for_a_mig_change_and_so_does_the_replay(node, tmp_path):
+@pytest.mark.parametrize("reason", ["label", "lock"])
+def test_it_lets_go_of_the_driver_for_a_mig_change_and_so_does_the_replay(reason, node, tmp_path):
     with taping(node, tmp_path / "tape") as tape:
         eventually(lambda: holds_the_driver(node))
-        node.labels["nvidia.com/mig.config.state"] = "pending"
-        node.publish()
-        pending = tape.wait_for(lambda moment: "pending" in str(moment.objects))
+        if reason == "label":
+            node.labels["nvidia.com/mig.config.state"] = "pending"
+            node.publish()
+        else:
+            (node.host_root / HAMI_MIG_LOCK).parent.mkdir(parents=True)
+            (node.host_root / HAMI_MIG_LOCK).touch()
+        pending = tape.wait_for(lambda moment: re.search("pending|locked=True", str(moment)))
         eventually(lambda: not holds_the_driver(node))
     with replayed(tape.path, at=pending) as agent:
         eventually(lambda: agent.snapshot()["driver_released"])

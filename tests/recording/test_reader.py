@@ -64,6 +64,7 @@ REFUSED = {
     "one long line": (text_of() + b" " * 2**24 + b"{}", "limit of 64 MiB"),
     "bomb": (PACKED + gzip.compress(b" " * 2**20 + b"\n") * 4000, "limit of 64 MiB"),
     "many moments": (PACKED + gzip.compress(b"\n" * 200_000), "100,000 moments"),
+    "many values": (text_of() + b"[" + b"[]," * 3_000_000, "4,000,000 values"),
     "nesting": (text_of() + b"[" * 100_000, "not valid"),
     "out of order": (text_of({"at": 2}, {"at": 1}), "out of order"),
     "path as a PID": (text_of({"processes": {"../../x": None}}), "not valid"),

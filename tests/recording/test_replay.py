@@ -1,5 +1,6 @@
 """What the agent makes of a recording is what was true on the node."""
 
+import asyncio
 import json
 import math
 import time
@@ -7,6 +8,7 @@ import urllib.request
 from datetime import UTC, datetime
 
 import pytest
+from msgspec.structs import replace
 
 from gputally.recording import reader
 from gputally.recording.format import Change, Moment
@@ -17,6 +19,7 @@ from gputally.simulator.pods import SimPod
 from gputally.simulator.scenarios import SCENARIOS, Scenario
 from gputally.simulator.truth import truth
 from gputally.sources.kubernetes.credentials import from_kubeconfig
+from gputally.sources.nvml.driver import Driver
 from tests.recording.tapes import replayed, taping, write
 from tests.support.waiting import eventually
 
@@ -79,6 +82,26 @@ def test_a_scenario_replays_to_its_truth_with_its_names_replaced(
         eventually(check)
         assert agent.replay.lacking() == []
     assert not any(pod.name in tape.text() for pod in node.pods)
+
+
+def test_with_names_kept_the_driver_s_whole_reading_comes_back(stack, tmp_path):
+    """This fails when the agent reads something of the driver that a recording drops."""
+    node = stack.enter_context(Scenario("mig")).node
+    with taping(node, tmp_path / "tape", keep_names=True) as tape:
+        tape.wait_for_samples(4)
+
+    async def cards(library):
+        driver, found = Driver(library, node.host_root), ()
+        while not found or found[3].instances[0].activity is None:  # that takes two samples
+            await asyncio.sleep(0.2)
+            found = (await driver.read()).cards
+        await driver.close()
+        return [replace(card, energy_joules=None) for card in found]
+
+    with Replay(reader.load(tape.path), tape.result.seconds) as replay:
+        again = asyncio.run(cards(replay.settings.nvml_library))
+    assert again == asyncio.run(cards(node.nvml_library))
+    assert "1g.10gb" in [profile.name for profile in again[0].mig_profiles]
 
 
 def test_changes_replay_in_order(make_node, tmp_path):

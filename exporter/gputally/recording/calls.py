@@ -12,9 +12,11 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from gputally.model.text import as_text
 from gputally.recording.format import DriverAnswer
 
 TEXT_CALLS = frozenset({"SystemGetDriverVersion", "DeviceGetName", "DeviceGetUUID"})
+_NAMED_OUTPUT = re.compile(r"\w+InstanceProfileInfo\w*")  # its structure has a name: MIG 1g.10gb
 UTILIZATION = "DeviceGetProcessUtilization"
 EVENT_WAIT = "EventSetWait"
 UTILIZATION_ROW = struct.Struct("=I4xQ16s")  # PID, timestamp, percentages
@@ -102,7 +104,10 @@ class Calls:
             ]
         for output in filter(_is_handle, outputs):
             self._names[_identity(output)] = call
-        return [self._read(output) for output in outputs]
+        values = [self._read(output) for output in outputs]
+        if _has_name(function, outputs):
+            values[0]["name"] = as_text(_name_of(outputs[0]).value.decode(errors="replace"))
+        return values
 
     def write(self, call: str, arguments: Sequence[Any], values: Sequence[Any]) -> None:
         """The reverse of `read`, but for rows. What does not fit raises TypeError or ValueError."""
@@ -115,6 +120,8 @@ class Calls:
         else:
             for output, value in zip(outputs, values, strict=True):
                 self._write(output, value)
+            if _has_name(function, outputs):
+                _name_of(outputs[0]).value = str(values[0]["name"]).encode()
 
     def _input(self, argument: Any) -> object:
         if _is_handle(argument):
@@ -156,6 +163,14 @@ class Calls:
 
 def _text(function: str, *inputs: object) -> str:
     return f"{function}({','.join(map(str, inputs))})"
+
+
+def _has_name(function: str, outputs: list[Any]) -> bool:
+    return bool(_NAMED_OUTPUT.fullmatch(function)) and hasattr(type(outputs[0]), "name")
+
+
+def _name_of(structure: Any) -> Any:
+    return dict(_parts(structure))["name"]
 
 
 def _is_handle(value: Any) -> bool:

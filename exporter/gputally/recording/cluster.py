@@ -17,6 +17,7 @@ from gputally.recording import podresources
 from gputally.recording.allowed import Cleaner
 from gputally.recording.format import Change, KubeletAnswer, Method, Resource
 from gputally.recording.tape import Tape
+from gputally.sources import heap
 from gputally.sources.kubelet.client import MAX_REPLY_BYTES, TIMEOUT_SECONDS
 from gputally.sources.kubernetes import credentials
 from gputally.sources.kubernetes.api import Api, ApiError
@@ -120,6 +121,7 @@ class ClusterListener:
                 if now - listed_devices_at >= self._settings.slow_interval:
                     listed_devices_at = now
                     await self._ask_kubelet("GetAllocatableResources")
+                heap.trim()
                 await self._read_claims(api)
                 self._awaited.discard("claims")
             await asyncio.sleep(_ALERT_GAP_SECONDS)

@@ -38,14 +38,20 @@ class HamiListener:
         )
         self._caches = hami.HamiCaches(settings.host_root, min(1, settings.slow_interval))
         self._caches.in_use = True
+        self._slots_seen: object = None
+        self._was_locked = False
         self.run = self._caches.run
 
     def look(self) -> None:
+        locked = os.path.lexists(self._root / HAMI_MIG_LOCK)
+        if self._caches.slots is self._slots_seen and locked == self._was_locked:
+            return  # the files have not been read since
+        self._slots_seen, self._was_locked = self._caches.slots, locked
         names, pods = self._names, self._cluster.pods.values()
         directories = {directory for pod in pods for directory in pod.cache_directories}
         self._caches.wanted = frozenset((f"{uid}_{name}",) for uid, name in directories)
         now = Hami(
-            locked=os.path.lexists(self._root / HAMI_MIG_LOCK),
+            locked=locked,
             readable=any(os.access(self._root / root, os.R_OK | os.X_OK) for root in hami.ROOTS),
         )
         for uid, container in sorted(directories):

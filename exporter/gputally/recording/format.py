@@ -12,6 +12,7 @@ FORMAT = "gputally-recording"
 VERSION = 1
 MAX_BYTES = 64 * 2**20  # expanded
 MAX_LINE_BYTES = 16 * 2**20
+MAX_VALUES = 4_000_000  # decoded, an empty list takes twenty times its bytes
 MAX_SECONDS = 3600
 
 Resource = Literal["pods", "nodes", "namespaces", "resourceclaims", "resourceslices"]
@@ -101,6 +102,11 @@ class Moment(_Part):
 
 def line(part: Header | Moment) -> bytes:
     return json.encode(part) + b"\n"
+
+
+def count_values(lines: bytes) -> int:
+    """At least as many as decoding would make."""
+    return sum(map(lines.count, (b",", b"[", b"{")))
 
 
 def member(lines: bytes) -> bytes:

@@ -72,12 +72,14 @@ def _lines(file: BinaryIO) -> Iterator[bytes]:
     stream: Any = io.BytesIO(packed)
     if packed.startswith(b"\x1f\x8b"):
         stream = gzip.GzipFile(fileobj=stream)
-    size = count = 0
+    size = count = values = 0
     while text := stream.readline(file_format.MAX_LINE_BYTES + 1):
         size, count = size + len(text), count + 1
         if max(size, len(packed)) > file_format.MAX_BYTES or len(text) > file_format.MAX_LINE_BYTES:
             raise _RefusalError("past the limit of 64 MiB, or 16 MiB a line; is it the right file?")
         _check_count(count - 1, MAX_MOMENTS, "moments")
+        values += file_format.count_values(text)
+        _check_count(values, file_format.MAX_VALUES, "values")
         if text.strip():
             yield text.removeprefix(codecs.BOM_UTF8)
 

@@ -17,11 +17,12 @@ from gputally.recording.allowed import Cleaner
 from gputally.recording.cluster import ClusterListener
 from gputally.recording.driver import DriverListener
 from gputally.recording.extras import HamiListener, listen_to_dcgm
+from gputally.recording.format import MAX_SECONDS
 from gputally.recording.names import Names
 from gputally.recording.tape import FullError, Tape
 
-FREE_BYTES_TO_START = 64 * 2**20  # for the NVML reader, and the first answers
-FREE_BYTES_TO_GO_ON = 16 * 2**20
+FREE_BYTES_TO_START = 96 * 2**20  # for the NVML reader, and the first answers
+FREE_BYTES_TO_GO_ON = 48 * 2**20  # one answer of a kubelet with Volcano's IDs takes 40
 _TICK_SECONDS = 0.1
 _OPENING_SECONDS = 30  # how long the first moment waits for a source that says nothing
 _NO_STATE = Path(os.devnull, "state")  # cannot exist, so no ledger is locked, read or written
@@ -33,6 +34,10 @@ class Request:
     settings: Settings  # the running agent's; its state directory is left alone
     seconds: float = 60
     keep_names: bool = False
+
+    def __post_init__(self) -> None:
+        if not 0 < self.seconds <= MAX_SECONDS:
+            raise InputError(f"cannot record for {self.seconds:g} s; give up to {MAX_SECONDS}")
 
 
 @dataclasses.dataclass(frozen=True)

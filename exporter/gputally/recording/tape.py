@@ -22,7 +22,7 @@ class Tape:
             started_at=0, node=node, interval=interval, names_replaced=names_replaced
         )
         self._began: float | None = None
-        self._expanded = 0
+        self._expanded = self._values = 0
         self._last: dict[object, Any] = {}
 
     def is_new(self, subject: object, value: Any) -> bool:
@@ -46,9 +46,14 @@ class Tape:
             self._began, self._header.started_at = time.monotonic(), time.time()
             lines = file_format.line(self._header) + lines
         self._expanded += len(lines)
+        self._values += file_format.count_values(lines)
         packed = file_format.member(lines)
         size = max(self._expanded, self.bytes_written + len(packed))
-        if size > file_format.MAX_BYTES or len(lines) > file_format.MAX_LINE_BYTES:
+        if (
+            size > file_format.MAX_BYTES
+            or len(lines) > file_format.MAX_LINE_BYTES
+            or self._values > file_format.MAX_VALUES
+        ):
             raise FullError
         self._write_whole(packed)
         self.seconds, self.bytes_written = moment.at, self.bytes_written + len(packed)
