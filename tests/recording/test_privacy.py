@@ -193,6 +193,13 @@ def test_what_decides_a_share_stays(text):
     assert Names(keep=False).identifier(text) == text
 
 
+def test_an_unknown_scheduler_s_key_still_asks_for_gpu_memory():
+    item = {"metadata": {"annotations": {"acme.example/acmegpumemory": "4Gi"}}}
+    cleaned = Cleaner(Names(keep=False), Config()).clean("pods", item)
+    ((key, value),) = cleaned["metadata"]["annotations"].items()
+    assert (key[-6:], value, "acme" in key) == ("gpumem", "4Gi", False)
+
+
 @pytest.mark.parametrize(
     ("name", "owner", "labels", "kind"),
     [

@@ -5,11 +5,12 @@ import re
 import secrets
 
 from gputally.model.text import as_text
-from gputally.recording.vocabulary import NAMES, WORDS
+from gputally.recording.vocabulary import DEVICE_KEY, HINT, NAMES, WORDS
 
 MAX_TEXT = 16384
 
-_SYLLABLES = [first + second for first in "bdfgjklmnprstvwz" for second in "aeiou"]
+# Without c, h and m, they cannot spell a HINT or a DEVICE_KEY.
+_SYLLABLES = [first + second for first in "bdfgjklnprstvwz" for second in "aeiou"]
 _CLEARML = "clearml-id-"  # only its name shows that a pod is a ClearML task
 _HEX = "[0-9a-fA-F]"
 _PIECE = re.compile(
@@ -62,8 +63,8 @@ class Names:
             return self._word(piece)
         if _is_public(piece):
             return piece
-        # An unknown scheduler's key is recognised by these letters.
-        return self._word(piece) + ("gpu" if "gpu" in piece.lower() else "")
+        hints = "".join(HINT.findall(piece.lower())) if DEVICE_KEY.search(piece) else ""
+        return self._word(piece) + hints
 
     def _digits(self, identifier: str) -> str:
         """Other hex digits between the same separators, since systemd writes a UID with _."""

@@ -27,9 +27,14 @@ NAMING_KEYS = frozenset(
 
 # Any other label or annotation is kept only if its key looks like this.
 DEVICE_KEY = re.compile(
-    r"gpu|nvidia|cuda|\bmig\b|\bmps\b|hami|4pd\.io|run\.?ai|kai\.scheduler|accelerator"
-    r"|^volcano\.sh/|^kubernetes\.io/config\.(hash|mirror|source)$|/instance-type$",
+    r"gpu|nvidia|cuda|vram|\bmig\b|\bmps\b|hami|4pd\.io|run\.?ai|kai\.scheduler|accelerator"
+    r"|device-allocated|^volcano\.sh/|^kubernetes\.io/config\.(hash|mirror|source)$|/instance-type$",
     re.IGNORECASE,
+)
+
+# What stays of an unknown word about GPUs, such as acmegpumem, so that it still reads as a request.
+HINT = re.compile(
+    "gpu|cuda|vram|fraction|portion|mem|request|limit|alloc|index|core|share|count|num"
 )
 
 # The words of keys, device IDs, cgroup paths, and schedulers' and drivers' settings. Any case.
@@ -56,7 +61,7 @@ WORDS = frozenset(
     nvidia amd intel habana gaudi huawei ascend cambricon mlu hygon dcu google cloud gke tpu aws
     amazon amazonaws eks azure neuron aliyun alibabacloud tencent tke koordinator volcano hami
     project runai kai scheduler scheduling nos nebuly tensor fusion vcuda accelerator accelerators
-    gpu gpus vgpu qgpu cgpu gpumem gpucores mig mps cuda cdi dra vfio gfd management domain
+    gpu gpus vgpu qgpu cgpu gpumem gpucores vram mig mps cuda cdi dra vfio gfd management domain
     channel daemon imex clique device plugin driver operator validator toolkit dcgm exporter
     feature discovery manager nvsm sandbox workload passthrough vm host branch status present
     deploy paused for change upgrade state done required rebooting success disabled enabled
