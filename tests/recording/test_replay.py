@@ -143,6 +143,7 @@ def test_the_times_of_an_old_recording_move_to_the_present(tmp_path):
     before = time.time()
     with Replay(reader.load(tmp_path / "tape"), start=300) as replay:
         after, server = time.time(), from_kubeconfig(replay.settings.kubeconfig)
+        assert 300 <= replay.position() <= 301 + time.time() - before
         request = urllib.request.Request(f"{server.url}/api/v1/pods", headers=server.headers)
         with urllib.request.urlopen(request) as response:
             (shown,) = json.load(response)["items"]

@@ -37,7 +37,7 @@ class Replay:
 
     def __init__(self, recording: Recording, start: float = 0) -> None:
         self.recording = recording
-        # Whole seconds, as Kubernetes writes them; rounded down, so that no pod starts early.
+        # Whole seconds, as Kubernetes writes them; rounded down, so that none is in the future.
         self._shift = math.floor(time.time() - start - recording.header.started_at)
         self._moments = deque(recording.moments)
         self._driver = _first_answers(recording.moments)
@@ -75,6 +75,10 @@ class Replay:
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
+
+    def position(self) -> float:
+        """The second of the recording at which its moved times agree with the clock."""
+        return time.time() - self._shift - self.recording.header.started_at
 
     @property
     def ended(self) -> bool:

@@ -102,13 +102,13 @@ async def _replay(path: Path, skip: float, listen: Address) -> None:
     if skip > math.ceil(recording.seconds):
         raise InputError(f"{path} lasts {recording.seconds:.0f} s; give a shorter --skip")
     # By then the agent has sampled the last moment.
-    over = max(recording.seconds - skip, 0) + recording.header.interval + 1
+    over = recording.seconds + recording.header.interval + 2
     with Replay(recording, skip) as replay:
 
-        def advance(seconds: float) -> _Status:
-            replay.advance(skip + seconds)
-            lines = view.replay_status(skip + seconds, recording.seconds, replay.lacking())
-            return _Status(lines, ended=seconds > over)
+        def advance(_: float) -> _Status:
+            replay.advance(second := replay.position())
+            lines = view.replay_status(second, recording.seconds, replay.lacking())
+            return _Status(lines, ended=second > over)
 
         try:
             await _show(view.replay_banner(recording), [replay.settings], advance, listen, step=0.1)
