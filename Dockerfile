@@ -18,8 +18,9 @@ LABEL org.opencontainers.image.title=gputally \
       org.opencontainers.image.description="Per-pod and per-tenant GPU usage for Kubernetes" \
       org.opencontainers.image.licenses=Apache-2.0
 COPY --from=build /opt/gputally /opt/gputally
+# Only `selftest` needs compute; the chart takes it from the agent.
 ENV PATH=/opt/gputally/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin \
-    NVIDIA_DRIVER_CAPABILITIES=utility
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility
 # It stays root, since only root may open the kubelet's socket.
 EXPOSE 10180
 ENTRYPOINT ["gputally"]

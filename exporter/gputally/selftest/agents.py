@@ -1,0 +1,169 @@
+"""The agent under test: one that runs in this process, or the one that serves this node."""
+
+import asyncio
+import contextlib
+import dataclasses
+import ssl
+import tempfile
+from collections.abc import AsyncIterator, Awaitable, Callable
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import aiohttp
+from yarl import URL
+
+from gputally.agent.settings import Settings
+from gputally.model.snapshot import Snapshot
+from gputally.selftest.results import SelftestError
+from gputally.sources.agents import SELECTOR, AgentsError, OneAgent
+from gputally.sources.kubernetes import credentials
+
+ReadSnapshot = Callable[[], Awaitable[Snapshot]]
+
+_TIMEOUT_SECONDS = 5
+_CHART_HINT = "under helm test, set selftest.basicAuthSecret, clientTlsSecret or caSecret"
+
+
+class NotYetError(SelftestError):
+    """Asking again may help: an agent may be starting, or a NetworkPolicy catching up."""
+
+
+@dataclasses.dataclass(frozen=True)
+class RunningAgent:
+    """At `url`, or else in the pod that the API server shows on `node` in `namespace`."""
+
+    url: str = ""
+    node: str = ""
+    namespace: str = ""
+    ca: Path | None = None  # or the agent's own certificate
+    certificate: Path | None = None
+    key: Path | None = None
+    login: tuple[str, str] | None = dataclasses.field(default=None, repr=False)
+
+
+def reading(agent: Settings | RunningAgent) -> contextlib.AbstractAsyncContextManager[ReadSnapshot]:
+    return _own(agent) if isinstance(agent, Settings) else _running(agent)
+
+
+@contextlib.asynccontextmanager
+async def _own(settings: Settings) -> AsyncIterator[ReadSnapshot]:
+    """It is kept from the ledger and the kubelet, which belong to the node's real agent."""
+    from gputally.agent.loop import Agent  # with gRPC, which a test pod does not need
+
+    try:
+        scratch = tempfile.TemporaryDirectory(prefix="gputally-selftest-")
+    except OSError as error:
+        raise SelftestError("no temporary directory can be written; set TMPDIR") from error
+    with scratch as name:
+        state, nowhere = Path(name), Path(name, "none")
+        agent = Agent(dataclasses.replace(settings, state_dir=state, kubelet_socket=nowhere))
+        running = asyncio.create_task(agent.run())
+
+        async def read() -> Snapshot:
+            if running.done():
+                cause = "; ".join(troubles(agent.snapshot())) or "run gputally doctor"
+                raise SelftestError(f"the agent stopped: {cause}") from running.exception()
+            return agent.snapshot()
+
+        try:
+            yield read
+        finally:
+            running.cancel()
+            await asyncio.gather(running, return_exceptions=True)
+
+
+def troubles(snapshot: Snapshot) -> list[str]:
+    """Why the agent may show no card."""
+    found = [source.problem for source in snapshot.sources if source.source == "nvml"]
+    found += ["it has let go of the driver during a change"] * snapshot.driver_released
+    return list(filter(None, found))
+
+
+@contextlib.asynccontextmanager
+async def _running(agent: RunningAgent) -> AsyncIterator[ReadSnapshot]:
+    async with contextlib.AsyncExitStack() as stack:
+        client: OneAgent | None = None
+
+        async def read() -> Snapshot:
+            nonlocal client
+            client = client or await stack.enter_async_context(await _connect(agent))
+            try:
+                readings = await client.read()
+            except AgentsError as error:
+                if "no answer" in str(error):
+                    raise NotYetError(
+                        f"{error}, and that no NetworkPolicy is in the way"
+                    ) from error
+                hint = "" if agent.url else f" ({_CHART_HINT})"
+                raise SelftestError(f"{error}{hint}") from error
+            if len(readings) != 1 or readings[0].snapshot is None:
+                raise SelftestError(
+                    f"{client.url} speaks for several nodes; name this node's agent"
+                )
+            return readings[0].snapshot
+
+        yield read
+
+
+async def _connect(agent: RunningAgent) -> OneAgent:
+    tls = _tls(agent)
+    url = URL(agent.url) if agent.url else await _locate(agent)
+    if agent.login:
+        url = url.with_user(agent.login[0]).with_password(agent.login[1])
+    return OneAgent(str(url), tls, _TIMEOUT_SECONDS)
+
+
+def _tls(agent: RunningAgent) -> ssl.SSLContext:
+    try:
+        tls = ssl.create_default_context(cafile=agent.ca)
+        if agent.certificate:
+            tls.load_cert_chain(agent.certificate, agent.key, password=b"")  # never prompt
+    except OSError as error:
+        raise SelftestError(
+            "cannot use --agent-ca, --agent-cert or --agent-key; give PEM files, and a key that "
+            "matches and has no passphrase"
+        ) from error
+    tls.verify_flags = ssl.VERIFY_X509_PARTIAL_CHAIN
+    # A certificate cannot name a pod's address. The API server vouches for that.
+    tls.check_hostname = bool(agent.url)
+    return tls
+
+
+async def _locate(agent: RunningAgent) -> URL:
+    for pod in await _agent_pods(agent):
+        address, spec = pod.get("status", {}).get("podIP"), pod["spec"]
+        # Anyone can copy the labels, but hostPID takes privilege.
+        if address and spec.get("hostPID") and "deletionTimestamp" not in pod["metadata"]:
+            for container in spec["containers"]:
+                probe = container.get("readinessProbe", {}).get("httpGet", {})
+                scheme = probe.get("scheme", "HTTP").lower()
+                for port in container.get("ports", ()):
+                    if port.get("name") == "metrics":
+                        return URL.build(scheme=scheme, host=address, port=port["containerPort"])
+    raise NotYetError(
+        f"no agent of namespace {agent.namespace} runs on {agent.node}; "
+        "check the DaemonSet's pods and selectors"
+    )
+
+
+async def _agent_pods(agent: RunningAgent) -> list[dict[str, Any]]:
+    api = credentials.in_cluster()
+    try:
+        async with aiohttp.request(
+            "GET",
+            f"{api.url}/api/v1/namespaces/{quote(agent.namespace, '')}/pods",
+            params={"labelSelector": SELECTOR, "fieldSelector": f"spec.nodeName={agent.node}"},
+            headers=api.headers,
+            ssl=api.tls,
+            timeout=aiohttp.ClientTimeout(total=_TIMEOUT_SECONDS),
+            raise_for_status=True,
+        ) as response:
+            return list((await response.json())["items"])
+    except aiohttp.ClientResponseError as error:
+        raise SelftestError(
+            f"the API server answers {error.status}; let this pod's account list pods in "
+            f"{agent.namespace}, or pass --agent URL"
+        ) from error
+    except (aiohttp.ClientError, TimeoutError) as error:
+        raise NotYetError("no answer from the API server; let this pod reach it") from error

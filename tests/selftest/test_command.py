@@ -1,0 +1,167 @@
+"""`gputally selftest` as a user runs it, with real loads on the stand-in CUDA."""
+
+import json
+import os
+import re
+import signal
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from gputally.cli.commands.selftest import command
+from gputally.selftest import load
+from gputally.selftest.results import Result, SelftestError
+from gputally.simulator.allocators import DevicePlugin
+from gputally.simulator.hardware import GIB, MIB
+from gputally.simulator.pods import SimPod
+from tests.selftest.stand_in import CONTEXT_BYTES
+from tests.support.stand_in import StandIn
+from tests.support.waiting import eventually
+
+QUICK = "--phase-duration=3s"
+MANUAL = Path(__file__).parents[2] / "docs/selftest.md"
+
+
+def finish(process):
+    out, err = process.communicate(timeout=200)
+    return process.returncode, out, err
+
+
+def result_of(process, status):
+    code, out, err = finish(process)
+    assert code == status, out + err
+    return msgspec.json.decode(out, type=Result)
+
+
+def rows(result, status):
+    return {(one.phase, one.subject, one.figure) for one in result.checks if one.status == status}
+
+
+def is_running(pid):
+    try:
+        return "State:\tZ" not in Path(f"/proc/{pid}/status").read_text()
+    except OSError:
+        return False
+
+
+def test_it_passes_on_the_first_free_card(node, cuda, start):
+    node.start_process(None, 3 * GIB, 40)
+    code, out, err = finish(start(QUICK))
+    assert code == 0, out + err
+    assert node.cards[1].uuid in out
+    context = CONTEXT_BYTES // MIB
+    for row in (
+        f"idle +load 1 +MiB +>= 256 +{256 + context} +{256 + context} +ok",
+        "idle +load 1 +compute +0.00 +0.00 +- +ok",
+        "half busy +load 1 +MiB added +128 +128 +128 +ok",
+        r"half busy +card +compute( +0\.[2-6]\d){3} +ok",
+        f"two at once +load 2 +MiB +>= 128 +{128 + context} +{128 + context} +ok",
+        r"PASS.*\(16 ok\)\.",
+    ):
+        assert re.search(f"^{row}$", out, re.M), out
+    assert len(cuda.pids) == 2
+    assert not any(map(is_running, cuda.pids))
+
+
+def test_a_running_agent_that_is_wrong_fails(node, cuda, start, start_agent, stack):
+    """It has the pod hold nothing, and halves its memory."""
+    pod = DevicePlugin(node, replicas=4).give(SimPod("ops", "test"), node.cards[0])
+
+    def show_in_the_pod(process):
+        directory = node.proc_root / str(process.pid)
+        directory.mkdir()
+        (directory / "cgroup").write_text(pod.cgroup(pod.main))
+        (directory / "comm").write_text(Path(f"/proc/{process.pid}/comm").read_text())
+
+    def lie(request):
+        reply = json.loads(agent.get(request.path))
+        for usage in reply["nodes"][0]["cards"][0]["containers"]:
+            usage["allocated_ratio"] = 0
+            usage["memory_used_bytes"] //= 2
+        return json.dumps(reply).encode()
+
+    cuda.on_context = show_in_the_pod
+    agent = start_agent(node, interval=0.2)
+    agent.settled()
+    liar = stack.enter_context(StandIn(lie))
+    result = result_of(start(QUICK, "-ojson", f"--agent={liar.url}", f"--pod-uid={pod.uid}"), 1)
+    assert result.verdict == "fail"
+    assert rows(result, "wrong") == {
+        (phase, "pod", figure)
+        for phase in ("idle", "half busy", "two at once")
+        for figure in ("allocated_ratio", "memory_bytes")
+    }
+
+
+def test_a_mig_instance_without_nvidia_smi_on_a_card_that_admits_one_process(node, cuda, start):
+    small, large = node.cards[2].slice_into("1g.10gb", "3g.40gb")
+    node.start_process(None, GIB, 90, card=node.cards[2], instance=small)
+    cuda.exclusive = True
+    cuda.smi.write_text("#!/bin/sh\nexit 9\n")
+    result = result_of(start(QUICK, "-ojson", "--gpu=2"), 0)
+    assert result.mig_uuid == large.uuid
+    assert rows(result, "skipped") == {
+        (phase, "load 1", "compute_ratio") for phase in ("idle", "half busy")
+    }
+    assert result.checks[-1].agent == pytest.approx(0.5 * 3 / 7, abs=0.12)
+    assert [note[:20] for note in result.notes] == ["two at once was left", "nvidia-smi is missin"]
+
+
+def test_it_refuses_a_card_in_use_and_puts_nothing_on_it(node, cuda, start):
+    user = node.start_process(None, 3 * GIB, card=node.cards[1], pid=os.getpid())
+    contexts = []
+    cuda.on_context = contexts.append
+    code, out, err = finish(start(CUDA_VISIBLE_DEVICES="1"))
+    assert (code, out, contexts) == (2, "", [])
+    assert re.search(f"Error: GPU 1 is used by process {user.pid} .*--allow-shared\n", err)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_no_load_outlives_it(node, cuda, start, number):
+    node.start_process(None, 3 * GIB)
+    process = start("--phase-duration=1m", "--gpu=0", "--allow-shared")
+    eventually(lambda: bool(cuda.clients))
+    os.killpg(process.pid, number)
+    code, _, err = finish(process)
+    if number == signal.SIGINT:
+        assert (code, err.splitlines()[-1]) == (130, "Interrupted; the loads have ended.")
+        assert not is_running(cuda.pids[0])
+    assert "Traceback" not in err
+    eventually(lambda: not is_running(cuda.pids[0]))
+
+
+@pytest.mark.parametrize(
+    ("flags", "variables", "said"),
+    [
+        (["--gpu=7"], {}, "no working GPU is '7'; choose from 0 (GPU-"),
+        (["--nvml-library=/none.so"], {}, "cannot load NVML"),
+        ([], {"CUDA_VISIBLE_DEVICES": "9"}, "cuInit failed with CUDA_ERROR_NO_DEVICE; check"),
+        ([], {}, "cuMemAlloc_v2 failed with CUDA_ERROR_OUT_OF_MEMORY; free"),
+        (["--pod-uid=a"], {}, "--pod-uid needs --agent"),
+    ],
+)
+def test_what_stops_it_is_named(cuda, start, flags, variables, said):
+    cuda.most_bytes = 500 * MIB
+    code, out, err = finish(start(QUICK, *flags, **variables))
+    assert (code, out) == (2, "")
+    assert said in err
+    assert not any(map(is_running, cuda.pids))
+
+
+def test_it_refuses_a_container_as_small_as_the_agents(tmp_path, monkeypatch):
+    limit = tmp_path / "memory.max"
+    monkeypatch.setattr(load, "_MEMORY_LIMITS", [tmp_path / "none", limit])
+    for text in ("max\n", f"{GIB}\n"):
+        limit.write_text(text)
+        load.require_memory()
+    limit.write_text(f"{256 * MIB}\n")
+    with pytest.raises(SelftestError, match="may use 256 MiB"):
+        load.require_memory()
+
+
+def test_every_flag_and_field_is_documented():
+    named = set(re.findall(r"`([-\w]+)[` ]", MANUAL.read_text()))
+    assert {flag.opts[-1] for flag in command.params} - named == set()
+    records = msgspec.json.schema(Result)["$defs"].values()
+    assert {name for record in records for name in record["properties"]} - named == set()
