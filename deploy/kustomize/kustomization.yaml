@@ -10,7 +10,7 @@ images:
   - name: gputally
     newName: registry.example.com/gputally
 
-# Where NVIDIA's runtime is not the default one, as under the GPU Operator, uncomment this.
-#patches:
-#  - target: {kind: DaemonSet}
-#    patch: '[{op: add, path: /spec/template/spec/runtimeClassName, value: nvidia}]'
+# Uncomment what fits the cluster.
+#components:
+#  - components/runtime-class  # NVIDIA's runtime is not the default, as under the GPU Operator
+#  - components/dra  # there is only NVIDIA's DRA driver

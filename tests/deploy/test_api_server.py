@@ -1,22 +1,27 @@
 """A real API server accepts everything that is shipped, with strict field validation."""
 
 import json
+import shutil
 import subprocess
 
 import pytest
 
-from tests.deploy.chart import DEPLOY, EXAMPLES, render, stand_in_definitions
+from tests.deploy.chart import DEPLOY, EXAMPLES, documents, one, render, stand_in_definitions
 from tests.support.programs import require
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.xdist_group("deploy")
 
+ADMIN_ACCESS = "resource.kubernetes.io/admin-access"
 _SUBJECTS = [{"kind": "Group", "name": "ml"}]
 EVERYTHING = {
     "image": {"repository": "registry:5000/a/gputally", "tag": 7, "digest": "sha256:" + "0" * 64},
     "imagePullSecrets": [{"name": "registry"}],
     "config": {"tenants": [{"namespace_label": "team"}]},
-    "dcgmUrl": "http://$(NODE_IP):9400",
+    "selftest": {
+        "deviceClassName": "mig.nvidia.com",
+        **dict.fromkeys(("basicAuthSecret", "clientTlsSecret", "caSecret"), "secret"),
+    },
     "web": {"tlsSecret": "tls", "config": {"basic_auth_users": {"ops": "$2y$10$x"}}},
     "priorityClassName": "system-node-critical",
     "podLabels": {"a": "1"},
@@ -44,11 +49,16 @@ def apply(apiserver, tmp_path_factory):
         listing = json.dumps({"apiVersion": "v1", "kind": "List", "items": objects})
         command = [*kubectl, "apply", "--server-side", "--validate=strict", "-ojson", *flags]
         done = subprocess.run(command, input=listing, capture_output=True, text=True)
-        assert (done.returncode, done.stderr) == (0, "")
+        assert (done.returncode, done.stderr) == (0, ""), done.stderr
         return json.loads(done.stdout).get("items")
 
     apply("-f-", objects=stand_in_definitions())
-    apply(f"--filename={DEPLOY}/kustomize/namespace.yaml")
+    labels = {"pod-security.kubernetes.io/enforce": "privileged", ADMIN_ACCESS: "true"}
+    namespaces = [{"name": "gputally", "labels": labels}]
+    namespaces += [{"name": name} for name in ("gpu-operator", "monitoring")]
+    objects = [{"apiVersion": "v1", "kind": "Namespace", "metadata": one} for one in namespaces]
+    runtime = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "handler": "nvidia"}
+    apply("-f-", objects=[*objects, runtime | {"metadata": {"name": "nvidia"}}])
     for group, count in {"monitoring.coreos.com": 3, "security.openshift.io": 1}.items():
         path = f"/apis/{group}/v1"
         eventually(lambda p=path, n=count: len(apiserver.request("GET", p)["resources"]) == n)
@@ -72,3 +82,43 @@ def test_kustomize(apply):
     (daemonset,) = (each for each in objects if each["kind"] == "DaemonSet")
     (container,) = daemonset["spec"]["template"]["spec"]["containers"]
     assert container["image"].startswith("registry.example.com/gputally:")
+
+
+def test_kustomize_with_its_components(apply, tmp_path):
+    """Uncommented, as its file says. The claim is the chart's."""
+    shutil.copytree(DEPLOY / "kustomize", tmp_path / "copy")
+    file = tmp_path / "copy/kustomization.yaml"
+    file.write_text(file.read_text().replace("#components", "components").replace("#  -", "  -"))
+    objects = apply("--dry-run=server", "--field-manager=copy", f"--kustomize={file.parent}")
+    pod = one(objects, "DaemonSet")["spec"]["template"]["spec"]
+    assert pod["runtimeClassName"] == "nvidia"
+    assert pod["containers"][0]["resources"]["claims"] == [{"name": "gpus"}]
+    name = pod["resourceClaims"][0]["resourceClaimTemplateName"]
+    (charts,) = (e for e in render("dra") if e["metadata"]["name"].startswith("gputally-admin"))
+    assert one(objects, "ResourceClaimTemplate", name)["spec"]["spec"] == charts["spec"]["spec"]
+    built = subprocess.run(["kubectl", "kustomize", file.parent], capture_output=True, check=True)
+    assert one(documents(built.stdout), "Namespace")["metadata"]["labels"][ADMIN_ACCESS] == "true"
+
+
+def test_admin_access_needs_the_namespaces_label(apply):
+    objects = render("dra", namespace="monitoring", selftest={"enabled": False})
+    with pytest.raises(AssertionError, match=f"admin access to devices requires.*{ADMIN_ACCESS}"):
+        apply("--dry-run=server", "-f-", objects=objects)
+
+
+def test_the_agent_may_read_claims_and_slices(apiserver, apply):
+    """With the plain manifests, which are the chart's defaults."""
+    objects = documents((DEPLOY / "kustomize/gputally.yaml").read_text())
+    apply("-f-", objects=[each for each in objects if "Role" in each["kind"]])
+
+    def may(verb, resource, namespace=""):
+        asked = {"group": "resource.k8s.io", "resource": resource, "verb": verb}
+        spec = {"resourceAttributes": asked | {"namespace": namespace}}
+        spec["user"] = "system:serviceaccount:gputally:gputally"
+        path = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
+        return apiserver.request("POST", path, {"spec": spec})["status"]["allowed"]
+
+    eventually(lambda: may("get", "resourceclaims", "any-tenant"))
+    assert may("list", "resourceslices")
+    assert may("watch", "resourceslices")
+    assert not may("update", "resourceclaims", "any-tenant")

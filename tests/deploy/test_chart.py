@@ -140,6 +140,47 @@ def test_the_servicemonitor_selects_a_service_that_selects_the_agents():
     assert monitor["spec"]["endpoints"] == [endpoint]
 
 
+@pytest.mark.parametrize(
+    ("example", "namespace", "labels"),
+    [
+        ("dcgm-gpu-operator", "gpu-operator", {"app": "nvidia-dcgm-exporter"}),
+        ("dcgm-exporter", "monitoring", {"app.kubernetes.io/name": "dcgm-exporter"}),
+    ],
+)
+def test_dcgm_is_reached_through_a_service_that_stays_on_the_node(example, namespace, labels):
+    objects = render(example)
+    service = one(objects, "Service", "gputally-dcgm")
+    assert service["metadata"]["namespace"] == namespace
+    assert service["spec"] == {
+        "internalTrafficPolicy": "Local",
+        "selector": labels,
+        "ports": [{"name": "dcgm", "port": 9400}],
+    }
+    assert agent(objects)[2]["GPUTALLY_DCGM_URL"] == f"http://gputally-dcgm.{namespace}.svc:9400"
+
+
+@pytest.mark.parametrize("version", ["v1", "v1beta2", "v1beta1"])
+def test_the_admin_claim_in_each_version_of_the_api(version):
+    dra = {"apiVersion": f"resource.k8s.io/{version}", "deviceClassNames": ["a", "b"]}
+    objects = render("dra", dra=dra)
+    pod, container, _ = agent(objects)
+    (claim,) = pod["resourceClaims"]
+    assert container["resources"]["claims"] == [{"name": claim["name"]}]
+    template = one(objects, "ResourceClaimTemplate", claim["resourceClaimTemplateName"])
+    assert template["apiVersion"] == dra["apiVersion"]
+    wanted = {"deviceClassName": "b", "allocationMode": "All", "adminAccess": True}
+    wanted = wanted if version == "v1beta1" else {"exactly": wanted}
+    assert template["spec"]["spec"]["devices"]["requests"][1] == {"name": "gpus-1", **wanted}
+    # A template cannot be changed, so other classes need another.
+    assert agent(render("dra"))[0]["resourceClaims"] != [claim]
+
+
+def test_values_of_a_release_that_had_none_of_the_newer_keys():
+    """As `helm upgrade --reuse-values` gives them."""
+    absent = dict.fromkeys(("selftest", "dra", "dcgmService"))
+    assert agent(render(**absent, networkPolicy={"enabled": True})) == agent(render())
+
+
 def test_the_scc_admits_the_agents_pod_and_account_alone():
     objects = render("openshift", config={"version": 1}, web={"tlsSecret": "t"})
     scc, (pod, container, _) = one(objects, "SecurityContextConstraints"), agent(objects)
@@ -165,6 +206,9 @@ def test_the_scc_admits_the_agents_pod_and_account_alone():
         ({"securityContext": {"capabilities": {"add": ["CAP_SYS_ADMIN"]}}}, "capabilities"),
         ({"podMonitor": {"enabled": True}, "serviceMonitor": {"enabled": True}}, "enable only one"),
         ({"web": {"existingSecret": "a", "config": {"b": {}}}}, "keep one"),
+        ({"dcgmUrl": "http://a", "dcgmService": {"selector": {"a": "b"}}}, "keep one"),
+        ({"selftest": {"gpu": {"a/b": 1}, "deviceClassName": "c"}}, "keep one"),
+        ({"dra": {"adminAccess": True, "deviceClassNames": []}}, "deviceClassNames"),
         ({"serviceAccount": {"create": False}}, "name the account"),
     ],
 )

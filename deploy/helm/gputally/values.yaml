@@ -13,7 +13,15 @@ port: 10180
 interval: 5s  # between samples, up to 10s
 # The agent's config file: tenants, pod labels and resource names. See docs/configuration.md.
 config: {}
-# This node's dcgm-exporter, for MIG activity on A100 and A30. $(NODE_IP) is the node's address.
+
+# MIG activity on A100 and A30 comes from the dcgm-exporter of the agent's own node. Given its pods'
+# labels, the chart adds a Service that reaches only that one: see examples/dcgm-*.yaml.
+dcgmService:
+  namespace: ""  # dcgm-exporter's
+  selector: {}
+  port: 9400
+# Or a URL that stays on the node. http://$(NODE_IP):9400 works only if dcgm-exporter has
+# hostNetwork: true, and its own Service only with internalTrafficPolicy: Local.
 dcgmUrl: ""
 
 # TLS, client certificates and basic auth.
@@ -38,6 +46,12 @@ volcano:
 runtimeClassName: ""
 # With no runtimeClassName, use the class nvidia if the cluster has it. `helm template` cannot tell.
 detectRuntimeClass: true
+
+# Where only a DRA driver gives containers GPUs: see examples/dra.yaml.
+dra:
+  adminAccess: false  # a claim on every device of these classes, which takes none from the tenants
+  deviceClassNames: [gpu.nvidia.com]  # a node needs a device of each
+  apiVersion: ""  # the newest that the cluster serves, if empty
 
 podSecurityContext:
   seccompProfile:
@@ -154,6 +168,40 @@ networkPolicy:
         - {port: 9400, protocol: TCP}  # dcgm-exporter
         - {port: 53, protocol: UDP}
         - {port: 53, protocol: TCP}
+
+# The pod of `helm test`. See docs/selftest.md.
+selftest:
+  enabled: true
+  # How it asks for a GPU. If both are empty, Helm looks at the cluster when it installs or upgrades.
+  gpu: {}  # limits, such as {nvidia.com/mig-1g.10gb: 1}
+  deviceClassName: ""  # or a DRA claim, such as gpu.nvidia.com
+  schedulerName: ""
+  allowShared: true  # run although the scheduler put it on a card that others use
+  # For an agent with `web` set.
+  basicAuthSecret: ""  # with the keys username and password
+  clientTlsSecret: ""  # a kubernetes.io/tls Secret
+  caSecret: ""  # with the key ca.crt; web.tlsSecret's certificate is trusted if this is empty
+  nodeSelector: {}  # added to the agent's
+  tolerations:
+    - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+  securityContext:
+    runAsUser: 0  # MPS serves one Unix user at a time, so this must be the tenants'
+    readOnlyRootFilesystem: true
+    allowPrivilegeEscalation: false
+    capabilities:
+      drop: [ALL]
+  resources:
+    requests:
+      cpu: 100m
+      memory: 512Mi
+    limits:
+      memory: 2Gi
+  podLabels: {}
+  podAnnotations: {}
+  extraArgs: []
+  extraEnv: []
+  extraVolumes: []
+  extraVolumeMounts: []
 
 # ConfigMaps for Grafana's sidecar. See docs/dashboards.md.
 dashboards:

@@ -61,6 +61,16 @@ nvidia
 {{- end -}}
 {{- end }}
 
+{{- define "gputally.dcgmUrl" -}}
+{{- if (.Values.dcgmService).selector -}}
+{{- with .Values.dcgmService -}}
+http://{{ include "gputally.fullname" $ }}-dcgm.{{ .namespace | default $.Release.Namespace }}.svc:{{ .port | default 9400 }}
+{{- end -}}
+{{- else -}}
+{{ .Values.dcgmUrl | default "" }}
+{{- end -}}
+{{- end }}
+
 {{- define "gputally.scheme" -}}
 {{ if or .Values.web.tlsSecret (.Values.web.config).tls_server_config }}https{{ else }}http{{ end }}
 {{- end }}

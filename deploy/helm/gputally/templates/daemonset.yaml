@@ -6,6 +6,7 @@
 {{- $directories := (include "gputally.hostDirectories" . | fromYaml).directories }}
 {{- $webSecret := include "gputally.webSecret" . }}
 {{- $scheme := include "gputally.scheme" . | upper }}
+{{- $claim := include "gputally.adminClaim" . | fromYaml }}
 {{- $annotations := deepCopy (.Values.podAnnotations | default dict) }}
 {{- with .Values.config }}
 {{- $_ := set $annotations "checksum/config" (toYaml . | sha256sum) }}
@@ -52,6 +53,10 @@ spec:
       securityContext:
         {{- toYaml . | nindent 8 }}
       {{- end }}
+      {{- with $claim }}
+      resourceClaims:
+        - {name: gpus, resourceClaimTemplateName: {{ .metadata.name }}}
+      {{- end }}
       containers:
         - name: agent
           image: {{ include "gputally.image" . | quote }}
@@ -86,7 +91,7 @@ spec:
             - name: GPUTALLY_WEB_CONFIG_FILE
               value: /etc/gputally/web/web-config.yaml
             {{- end }}
-            {{- with .Values.dcgmUrl }}
+            {{- with include "gputally.dcgmUrl" . }}
             - name: NODE_IP
               valueFrom: {fieldRef: {fieldPath: status.hostIP}}
             - name: GPUTALLY_DCGM_URL
@@ -98,7 +103,7 @@ spec:
           ports:
             - name: metrics
               containerPort: {{ .Values.port }}
-          {{- /* /healthz asks nothing of any source, so a dead source never causes a restart. */}}
+          {{- /* /healthz asks nothing of any source, so the kubelet never restarts it for a dead one. */}}
           livenessProbe:
             httpGet: {path: /healthz, port: metrics, scheme: {{ $scheme }}}
             {{- with .Values.livenessProbe }}{{ toYaml . | nindent 12 }}{{ end }}
@@ -107,7 +112,8 @@ spec:
             {{- with .Values.readinessProbe }}{{ toYaml . | nindent 12 }}{{ end }}
           terminationMessagePolicy: FallbackToLogsOnError
           resources:
-            {{- toYaml .Values.resources | nindent 12 }}
+            {{- $claims := ternary dict (dict "claims" (list (dict "name" "gpus"))) (empty $claim) }}
+            {{- merge $claims (.Values.resources | default dict) | toYaml | nindent 12 }}
           securityContext:
             {{- toYaml $security | nindent 12 }}
           volumeMounts:

@@ -14,6 +14,11 @@ spec:
       {{- with .Values.networkPolicy.from }}
       from:
         {{- toYaml . | nindent 8 }}
+        {{- if ($.Values.selftest).enabled }}
+        - podSelector:
+            matchLabels:
+              {{- include "gputally.testLabels" $ | nindent 14 }}
+        {{- end }}
       {{- end }}
   egress:
     {{- toYaml .Values.networkPolicy.egress | nindent 4 }}

@@ -21,5 +21,5 @@ seLinuxContext: {type: RunAsAny}
 fsGroup: {type: RunAsAny}
 supplementalGroups: {type: RunAsAny}
 seccompProfiles: [runtime/default]
-volumes: [configMap, hostPath, projected, secret]
+volumes: [configMap, emptyDir, hostPath, projected, secret]
 {{- end }}
