@@ -81,12 +81,14 @@ def test_a_driver_upgrade_restarts_it_once_and_a_dead_driver_never(cluster):
     agent = cluster.agent()
     *_, metrics = agent.samples(4)
     assert metrics.value("source_up", source="nvml") == 0
-    eventually(lambda: container_status(cluster)["ready"])
     status = container_status(cluster)
-    assert (status["restartCount"], status["lastState"]["terminated"]["exitCode"]) == (
-        restarts + 1,
-        0,
-    )
+    assert (status["restartCount"], status["ready"]) == (restarts + 1, False)
+    assert status["lastState"]["terminated"]["exitCode"] == 0
+
+    cluster.gpus.driver.init_error = 0
+    cluster.gpus.publish()
+    eventually(lambda: container_status(cluster)["ready"])
+    assert container_status(cluster)["restartCount"] == restarts + 1
 
 
 def test_no_capabilities_another_kubelet_root_and_openshift(cluster, tenant):
@@ -126,6 +128,35 @@ def test_volcano(cluster):
     expect_attribution(cluster)
 
 
+def test_dcgm_is_read_through_the_charts_service(cluster):
+    """There is no DNS or kube-proxy here, so the name is led to the Service's local endpoint."""
+    card = cluster.gpus.cards[1]
+    card.gpm = False
+    cluster.gpus.publish()
+    rows = (
+        f'DCGM_FI_PROF_GR_ENGINE_ACTIVE{{UUID="{card.uuid}",GPU_I_ID="{one.gpu_instance}"}} 0.25'
+        for one in card.instances
+    )
+    serve = 'echo "$0" >/metrics; exec busybox httpd -f -p 9400 -h /'
+    container = {"name": "main", "image": "localhost/busybox:1", "imagePullPolicy": "Never"}
+    container["command"] = ["sh", "-c", serve, "\n".join(rows)]
+    labels = {"labels": {"app.kubernetes.io/name": "dcgm-exporter"}}
+    cluster.create_pod("monitoring", "exporter", metadata=labels, containers=[container])
+    cluster.install("dcgm-exporter")
+
+    def local_endpoint():
+        owner = "--selector=kubernetes.io/service-name=gputally-dcgm"
+        slices = cluster.get("endpointslices", "--namespace=monitoring", owner)["items"]
+        endpoint = (slices[0]["endpoints"] or [])[0]
+        assert (endpoint["nodeName"], slices[0]["ports"][0]["port"]) == (cluster.name, 9400)
+        return endpoint["addresses"][0]
+
+    uid = cluster.agent_pod()["metadata"]["uid"]
+    with cluster.path(f"/var/lib/kubelet/pods/{uid}/etc-hosts").open("a") as hosts:
+        hosts.write(f"{eventually(local_endpoint)} gputally-dcgm.monitoring.svc\n")
+    cluster.agent().expect("gpu", "gpu_compute_ratio", {"1": 0.25 * 5 / 7}, gpu="1")
+
+
 def test_gkes_library_is_found_and_loaded(cluster):
     """Error 9 can only come from this library."""
     require("gcc")
@@ -135,9 +166,12 @@ def test_gkes_library_is_found_and_loaded(cluster):
     subprocess.run(["gcc", "-shared", "-xc", "-", "-o", library], input=source, check=True)
     cluster.patch(labels={"cloud.google.com/gke-accelerator": "nvidia-l4"})
     cluster.patch(labels={"nvidia.com/gpu.present": None})
-    cluster.install("gke", extraEnv=[])
-    agent = cluster.agent()
-    eventually(lambda: agent.snapshot()["sources"][0]["problem"].startswith("NVML error 9:"))
+    cluster.install("gke", extraEnv=[], wait=False)  # without a driver it is never ready
+
+    def problem():
+        return cluster.agent().snapshot()["sources"][0]["problem"]
+
+    eventually(lambda: "NVML error 9" in problem())
 
 
 def test_probes_pass_with_tls_a_client_certificate_and_a_password(cluster, tmp_path, stack):

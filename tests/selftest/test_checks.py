@@ -158,13 +158,17 @@ def test_under_mps_only_the_sum_is_judged():
 
 
 def test_mig_counts_in_whole_cards_and_may_have_no_activity():
-    def on(instance, compute):
+    def on(instance, compute, source="instance"):
         pod = own(None, None, mig_uuid="MIG-1", allocated_ratio=2 / 7, compute_ratio=compute)
-        return card(pod, instances=(instance,))
+        return card(replace(pod, compute_source=source), instances=(instance,))
 
     assert judged(on(INSTANCE, 0.8 * 2 / 7))[0] == "pass"
     assert judged(on(INSTANCE, 0.8))[1]["wrong"] == ["pod compute"]
     skipped = ["load 1 compute", "load 2 compute", "pod compute", "instance compute"]
+    low = replace(INSTANCE, compute_ratio=0.1)
+    assert judged(on(low, 0.1))[0] == "fail"
+    assert judged(on(low, 0.1), dcgm_lags=True) == ("pass", {"skipped": skipped})
+    assert judged(on(low, 0.1, "estimate")) == ("pass", {"skipped": skipped})
     assert judged(on(replace(INSTANCE, compute_ratio=None), None)) == ("pass", {"skipped": skipped})
 
 

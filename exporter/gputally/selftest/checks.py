@@ -22,6 +22,8 @@ _CONTENDED = 0.1  # of the device, in others' use
 _UNLISTED = "the agent does not list the load's process; it must see the node's PIDs"
 _NO_ACTIVITY = "the driver gives no activity for MIG on this card; on A100 and A30 DCGM does"
 _NOT_APART = "the driver does not tell processes' compute apart under {}"
+_DCGM_LAGS = "DCGM's activity is up to 30 s old; check it with --phase-duration 5m"
+_ESTIMATE = "the agent marks it as an estimate"
 _OTHERS = "others use the device too"
 _STARVED = "the load got too little time to tell it from an idle one"
 
@@ -45,6 +47,7 @@ class Phase:
     pod_uid: str = ""
     under_mps: bool = False  # as CUDA says
     was_in_use: bool = False  # before the test began
+    dcgm_lags: bool = False
 
     @property
     def device(self) -> DeviceView:
@@ -155,9 +158,7 @@ def _pod(phase: Phase) -> Iterator[Check]:
     agent = _mean(phase.of_pod(lambda usage: usage.compute_ratio))
     check = _own_compute(phase, "pod", phase.busy, agent)
     estimated = any(phase.of_pod(lambda usage: usage.compute_source == "estimate"))
-    if estimated and (phase.shared or phase.device.instance):
-        check = _excused(check, "the agent marks it as an estimate")
-    yield check
+    yield _excused(check, _ESTIMATE) if estimated and phase.shared else check
 
 
 def _device(phase: Phase) -> Iterator[Check]:
@@ -193,7 +194,10 @@ def _compute(
         return replace(check, status="skipped", note=_NO_ACTIVITY) if agent is None else check
     if check.status == "ok" and 0 < busy <= BUSY_TOLERANCE and (agent or 0) < busy * size / 2:
         return replace(check, status="unknown", note=_STARVED)
-    return check
+    sources = {usage.compute_source for usage in phase.device.containers}
+    if phase.device.instance and "estimate" in sources:  # DCGM's, where it is known to be off
+        return _excused(check, _ESTIMATE)
+    return _excused(check, _DCGM_LAGS) if phase.dcgm_lags else check
 
 
 def _compare(

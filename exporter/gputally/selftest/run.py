@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from gputally.selftest.agents import NotYetError, ReadSnapshot, RunningAgent
 from gputally.selftest.devices import DeviceView
 from gputally.selftest.results import Check, Result, SelftestError, verdict_of
 from gputally.selftest.worker import Order, Reply
+from gputally.sources.nvml import faults
 
 # Each load's turn is in proportion to its work, so that the two get their due also from a driver
 # that credits a pause to whoever ran last.
@@ -27,6 +29,9 @@ PHASE_SECONDS = 24.0
 _SPARE_SECONDS = 40  # for the agent and the loads to start
 _AGENT_SECONDS = 25  # nvmlInit is slow on many cards that are not in persistence mode
 _POLL_SECONDS = 0.2
+_SETTLING = 0.1  # the part of a phase that is not measured
+_DCGM_SECONDS = 30  # between dcgm-exporter's readings, by default
+_WITHOUT_GPM = re.compile(r"\bA(100|800|30)")
 
 
 @dataclass(frozen=True)
@@ -87,7 +92,14 @@ class _Run:
                 notes.append(f"{name} was left out: the card's compute mode admits one process")
                 continue
             measured = await self._measure(device, orders)
-            phase = checks.Phase(name, *measured, request.pod_uid, cuda.under_mps, bool(in_use))
+            phase = checks.Phase(
+                name,
+                *measured,
+                pod_uid=request.pod_uid,
+                under_mps=cuda.under_mps,
+                was_in_use=bool(in_use),
+                dcgm_lags=self._dcgm_lags(device),
+            )
             found += checks.judge(phase, phases[-1] if phases else None)
             phases.append(phase)
         if not any(phase.smi for phase in phases):
@@ -100,8 +112,17 @@ class _Run:
             gpu_uuid=device.card.gpu_uuid,
             mig_uuid=device.mig_uuid,
             checks=tuple(found),
-            notes=(*notes, *filter(None, [phases[-1].device.card.problem])),
+            notes=tuple(notes),
             problems=self._snapshot.problems,
+        )
+
+    def _dcgm_lags(self, device: DeviceView) -> bool:
+        """Whether the device's activity comes from DCGM, and may still be an earlier phase's."""
+        return bool(
+            device.instance
+            and _WITHOUT_GPM.search(device.card.model)
+            and any(source.source == "dcgm" for source in self._snapshot.sources)
+            and self._request.phase_seconds * _SETTLING < _DCGM_SECONDS
         )
 
     async def _await_cards(self) -> None:
@@ -112,8 +133,8 @@ class _Run:
                 if devices.devices(self._snapshot):
                     return
                 cause = "; ".join(agents.troubles(self._snapshot)) or "run gputally doctor"
-                lasting = "cannot load" in cause
-                kind = SelftestError if lasting else NotYetError
+                codes = {problem.code for problem in self._snapshot.problems}
+                kind = SelftestError if faults.NO_LIBRARY.code in codes else NotYetError
                 raise kind(f"the agent shows no working GPU: {cause}")
             except NotYetError:
                 if time.monotonic() > give_up_at:
@@ -152,7 +173,7 @@ class _Run:
         seconds = self._request.phase_seconds
         end = time.monotonic() + seconds
         # The driver's figures lag, and a sample covers the time since the one before it.
-        await asyncio.sleep(seconds / 10)
+        await asyncio.sleep(seconds * _SETTLING)
         await self._next_sample(device)
         await self._next_sample(device)
         before = await self._give(orders)

@@ -5,7 +5,10 @@ resources:
   - claim.yaml
 patches:
   - target: {kind: Namespace, name: gputally}
-    patch: '[{op: add, path: /metadata/labels/resource.kubernetes.io~1admin-access, value: "true"}]'
+    patch: |
+      - op: add
+        path: /metadata/labels/resource.kubernetes.io~1admin-access
+        value: "true"
   - target: {kind: DaemonSet, name: gputally}
     patch: |
       - op: add

@@ -3,4 +3,7 @@ apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 patches:
   - target: {kind: DaemonSet, name: gputally}
-    patch: '[{op: add, path: /spec/template/spec/runtimeClassName, value: nvidia}]'
+    patch: |
+      - op: add
+        path: /spec/template/spec/runtimeClassName
+        value: nvidia
