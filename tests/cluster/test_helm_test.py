@@ -94,3 +94,9 @@ def test_on_mig_with_tls_a_client_certificate_a_password_and_a_policy(
     assert passed, output
     assert has_row(output, "idle | pod | share | > 0 | 0.43 | - | ok"), output
     assert "s3cret" not in output
+
+
+def test_in_the_agents_own_pod_it_refuses(cluster):
+    result = cluster.in_agent("gputally", "selftest")
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "this container may use 256 MiB" in result.stderr

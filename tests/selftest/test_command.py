@@ -1,8 +1,10 @@
 """`gputally selftest` as a user runs it, with real loads on the stand-in CUDA."""
 
+import asyncio
 import json
 import os
 import re
+import shutil
 import signal
 from pathlib import Path
 
@@ -10,12 +12,14 @@ import msgspec
 import pytest
 
 from gputally.cli.commands.selftest import command
-from gputally.selftest import load
+from gputally.selftest import load, run
+from gputally.selftest.agents import RunningAgent
 from gputally.selftest.results import Result, SelftestError
 from gputally.simulator.allocators import DevicePlugin
 from gputally.simulator.hardware import GIB, MIB
 from gputally.simulator.pods import SimPod
 from tests.selftest.stand_in import CONTEXT_BYTES
+from tests.support.programs import background
 from tests.support.stand_in import StandIn
 from tests.support.waiting import eventually
 
@@ -106,6 +110,34 @@ def test_a_mig_instance_without_nvidia_smi_on_a_card_that_admits_one_process(nod
     }
     assert result.checks[-1].agent == pytest.approx(0.5 * 3 / 7, abs=0.12)
     assert [note[:20] for note in result.notes] == ["two at once was left", "nvidia-smi is missin"]
+
+
+def test_under_mps_two_loads_share_a_card_that_admits_one_process(node, cuda, start, stack):
+    program = node.root / "nvidia-cuda-mps-server"
+    program.symlink_to(shutil.which("sleep"))
+    server = stack.enter_context(background([program, "600"], node.root / "log"))
+    cuda.exclusive, cuda.mps_server = True, node.start_process(None, 28 * MIB, pid=server.pid)
+    result = result_of(start(QUICK, "-ojson", "--gpu=0"), 0)
+    assert {(subject, figure) for _, subject, figure in rows(result, "skipped")} == {
+        ("load 1", "compute_ratio"),
+        ("load 2", "compute_ratio"),
+    }
+    assert ("two at once", "card", "compute_ratio") in rows(result, "ok")
+
+
+def test_it_gives_up_on_an_agent_whose_samples_have_stopped(
+    node, cuda, start_agent, stack, monkeypatch
+):
+    agent = start_agent(node)
+    agent.settled()
+    last = agent.get("/api/v1/snapshot").encode()
+    frozen = stack.enter_context(StandIn(lambda _: last))
+    for name, value in cuda.variables("/usr/bin:/bin").items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(run, "_SPARE_SECONDS", 0)
+    with pytest.raises(SelftestError, match="gave up after 3 s"):
+        asyncio.run(run.selftest(run.Request(RunningAgent(frozen.url), phase_seconds=1)))
+    assert not any(map(is_running, cuda.pids))
 
 
 def test_it_refuses_a_card_in_use_and_puts_nothing_on_it(node, cuda, start):
