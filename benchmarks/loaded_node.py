@@ -91,7 +91,7 @@ def _place_pods(sim: SimNode, load: Load) -> list[SimPod]:
 def _as_volcano(sim: SimNode) -> None:
     """With a memory factor of 8, its one ID for each unit makes the kubelet's replies 6 MB."""
     count, memory, units = "volcano.sh/vgpu-number", "volcano.sh/vgpu-memory", H100.mib // 8
-    sim.allocatable[count] = sim.allocatable.pop(Hami.RESOURCE)
+    sim.allocatable[count] = sim.allocatable.pop("nvidia.com/gpu")
     ids = sim.allocatable[memory] = [
         f"{c.uuid}-memory-{n}" for c in sim.cards for n in range(units)
     ]
@@ -99,7 +99,7 @@ def _as_volcano(sim: SimNode) -> None:
     sim.annotations = {"volcano.sh/node-vgpu-register": register}
     for n, pod in enumerate(sim.pods):
         main = pod.main
-        main.device_ids = {count: main.device_ids[Hami.RESOURCE], memory: ids[n * 625 :][:625]}
+        main.device_ids = {count: main.device_ids["nvidia.com/gpu"], memory: ids[n * 625 :][:625]}
         main.limits = {count: 1, memory: 625}
         pod.annotations = {"volcano.sh/vgpu-ids-new": f"{main.holds[0].card.uuid},NVIDIA,625,5:"}
         sim.put_pod(pod)

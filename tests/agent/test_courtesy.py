@@ -145,7 +145,6 @@ def test_a_stale_library_ends_the_agent_once_and_never_in_a_loop(node, tmp_path)
 
 def test_only_a_source_whose_silence_misleads_makes_it_unready(node, start_agent):
     node.api.refusals["pods"] = 403
-    node.driver.init_error = 9
     node.kubelet.stop()
     agent = start_agent(node)
     next(agent.samples(1))

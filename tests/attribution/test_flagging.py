@@ -91,7 +91,11 @@ def test_not_an_init_container_that_the_kubelet_never_lists(make_node, start_age
     DevicePlugin(node).give(pod, node.cards[0], container=setup)
     node.start_process(pod, GIB, container=setup)
     agent = start_agent(node)
-    assert agent.settled().by("container", "container_processes") == {"setup": 1}
+    agent.expect("container", "container_processes", {"setup": 1})
+    assert (
+        agent.expect("code", "problem", {"unresolved-pod": 1}).series("container_allocated_ratio")
+        == []
+    )
     assert_never_flagged(agent, {"a": GIB})
 
 

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from gputally.agent.pipeline import Pipeline
 from gputally.agent.settings import Config
 from gputally.attribution.tenants import sum_by_tenant
+from gputally.model import total
 from gputally.model.cluster import Cluster, Container, Grant, Metadata, Pod, PodGrants
 from gputally.model.hardware import Card, GpuProcess, Instance, Process
 
@@ -100,7 +101,7 @@ def nodes(draw):
 def test_memory_adds_up_and_goes_to_the_pod_of_the_pid(node):
     node_cards, owners, usages = node
     for card, usage in zip(node_cards, usages, strict=True):
-        parts = [each.memory_used_bytes for each in (*usage.containers, *usage.others)]
+        parts = [each.memory_used_bytes or 0 for each in (*usage.containers, *usage.others)]
         assert min(parts) >= 0
         assert sum(parts) == usage.memory_used_bytes
         assert usage.memory_used_bytes == max(
@@ -112,7 +113,11 @@ def test_memory_adds_up_and_goes_to_the_pod_of_the_pid(node):
                 for p in card.processes
                 if (owners[p.pid], p.mig_uuid) == (each.uid, each.mig_uuid)
             ]
-            assert each.memory_used_bytes == sum(p.memory for p in own)
+            nameless = any(
+                (owners[p.pid], p.mig_uuid) == ("gone", each.mig_uuid) for p in card.processes
+            )
+            expected = None if nameless and not own else sum(p.memory for p in own)
+            assert each.memory_used_bytes == expected
 
 
 @given(nodes())
@@ -139,7 +144,7 @@ def test_no_card_is_used_held_or_charged_more_than_once(node):
         assert charged <= 1 + 1e-9
         for each in usage.containers if charged < 1 - 1e-9 else ():
             assert each.charged_ratio == max(
-                each.allocated_ratio, each.compute_ratio or 0, each.memory_ratio
+                each.allocated_ratio, each.compute_ratio or 0, each.memory_ratio or 0
             )
 
 
@@ -147,6 +152,7 @@ def test_no_card_is_used_held_or_charged_more_than_once(node):
 def test_tenants_add_up_to_their_containers(node):
     containers = [each for usage in node[2] for each in usage.containers]
     tenants = sum_by_tenant(node[2])
-    assert sum(e.memory_used_bytes for e in tenants) == sum(e.memory_used_bytes for e in containers)
+    used = [total(e.memory_used_bytes for e in rows) for rows in (tenants, containers)]
+    assert used[0] == used[1]
     held = sum(each.allocated_ratio for each in containers)
     assert sum(each.allocated_gpus for each in tenants) == pytest.approx(held)

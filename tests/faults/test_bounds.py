@@ -9,6 +9,7 @@ from gputally.ledger import checkpoint
 from gputally.model.snapshot import Snapshot
 from gputally.simulator.pods import SimPod
 from gputally.sources.kubernetes import objects, pods
+from gputally.sources.kubernetes.pod_record import Interest
 from gputally.sources.proc import ProcessTable
 from tests.support.replay import Replay
 
@@ -39,9 +40,10 @@ def test_ten_thousand_pods_of_ever_new_tenants_leave_nothing_behind():
 
 
 def test_a_storm_of_deleted_pods_is_kept_within_its_limit():
-    store = pods.PodStore(pods.Interest(), lambda: None)
+    store = pods.PodStore(Interest(), lambda: None)
     for _ in range(3 * pods.MAX_DELETED):
-        store.update(msgspec.convert(SimPod("team", "a").manifest("n"), objects.Pod), deleted=True)
+        pod = store.convert(msgspec.convert(SimPod("team", "a").manifest("n"), objects.Pod))
+        store.update("team/a", pod, deleted=True)
         store.forget_old()
     assert len(store.pods) == pods.MAX_DELETED
 

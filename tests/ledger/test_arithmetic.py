@@ -154,7 +154,7 @@ def test_an_end_long_before_the_pod_was_last_seen_alive_is_not_believed():
     assert seconds(node)["allocated"] == 7200 - 65
 
 
-def test_a_handover_during_an_api_outage_bills_each_its_own_time():
+def test_a_handover_that_no_source_sees_is_unknown_until_free_seconds_settle_it():
     node = Replay(replicas=1)
     node.start("a", "first")
     node.run(10)
@@ -162,12 +162,12 @@ def test_a_handover_during_an_api_outage_bills_each_its_own_time():
     node.end("a")
     node.start("b", "second")
     node.run(30)
+    assert seconds(node, "cards") == {"charged": 10, "unknown": 30}
     node.restore_api()
     node.run(10)
     node.end("b")
-    node.start("c", "first")
     node.run(500)
-    assert seconds(node, tenant="first")["charged"] == pytest.approx(510, abs=0.01)
+    assert seconds(node, tenant="first")["charged"] == 10
     assert seconds(node, tenant="second")["charged"] == pytest.approx(40, abs=0.01)
 
 
@@ -204,8 +204,8 @@ def test_a_restart_fills_in_the_gap_in_the_same_series():
     assert before.items() <= after.items()
 
 
-@pytest.mark.parametrize(("clock", "gap"), [(0, 100), (-3600, 0), (10**9, 0)])
-def test_across_a_reboot_only_a_believable_gap_is_filled(clock, gap):
+@pytest.mark.parametrize(("clock", "since_boot"), [(0, 30), (-3600, 0), (7200, 30), (10**9, 30)])
+def test_the_time_before_a_boot_is_nobodys(clock, since_boot):
     node = Replay()
     node.start("a")
     node.run(20)
@@ -213,8 +213,32 @@ def test_across_a_reboot_only_a_believable_gap_is_filled(clock, gap):
     node.wait(100)
     node.now, node.uptime, node.boot = node.now + clock, 30, "second"
     node.start_agent()
+    node.run(10)
+    node.now -= clock
+    node.run(10)
+    assert seconds(node)["allocated"] == 40 / 4
+    assert sum(seconds(node, "cards").values()) == 40 + since_boot
+
+
+def test_the_floor_is_the_lowest_power_seen_without_compute():
+    node = Replay()
+    node.start("idle", "idle")
+    for node.idle_watts in (140, 100, 120):
+        node.run(5)
+    before = node.totals(tenant="idle")["energy_joules"]
+    node.start("busy", "busy", compute=0.5)
+    node.run(10)
+    assert node.totals(tenant="idle")["energy_joules"] - before == pytest.approx(100 * 10 / 4)
+
+
+def test_a_late_start_is_not_charged_again_for_what_it_paid_as_use():
+    node = Replay(replicas=2)
+    node.start("late", replicas=0, compute=0.3)
     node.run(20)
-    assert seconds(node)["allocated"] == (40 + gap) / 4
+    node.grants["late"] = node.ids[:1]
+    node.restore_api()
+    node.run(100)
+    assert seconds(node)["allocated"] == seconds(node)["charged"] == pytest.approx(60)
 
 
 @pytest.mark.parametrize("jump", [-86400, -7, 7, 86400 * 400])

@@ -11,14 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gputally.ledger import checkpoint
-from gputally.ledger.books import Moment
 from gputally.ledger.ledger import Ledger
-from gputally.ledger.lines import Roster
 from gputally.simulator.allocators import DevicePlugin, Hami
 from gputally.simulator.hardware import A100, GIB, T4
 from gputally.simulator.pods import SimPod
 from tests.support.agent import agent_in_thread, agent_process, serve_flags
 from tests.support.counters import CounterWatch
+from tests.support.replay import Replay
 from tests.support.waiting import eventually
 
 VERSION_1 = Path(__file__).parents[1] / "data/ledger-v1.json"
@@ -183,13 +182,23 @@ def test_format_1_opens_whole(tmp_path):
     """The file was written by the first release: one of four replicas, held for 100 s."""
     shutil.copy(VERSION_1, tmp_path / "ledger.json")
     books = checkpoint.Checkpoint(tmp_path).load("gpu-1")
-    assert (
-        json.loads(checkpoint.encode(books))["books"] == json.loads(VERSION_1.read_text())["books"]
-    )
-    ledger, then = Ledger(books, 10), books.moment
-    ledger.advance((), Roster(), Moment(then.wall + 60, then.uptime + 60, then.boot))
-    totals = {each.labels["tenant"]: each.totals for each in ledger.counters().tenants}
-    assert (totals["team"]["allocated_seconds"], totals["team"]["unmeasured_seconds"]) == (40, 15)
+    stored = json.loads(checkpoint.encode(books))["books"]
+    assert contains(stored, json.loads(VERSION_1.read_text())["books"])
+    node = Replay()
+    node.stop_agent()
+    node.start("a", compute=0.2)
+    node.wait(160)
+    node.ledger = Ledger(books, 10)
+    node.sample()
+    totals = node.totals(tenant="team")
+    assert (totals["allocated_seconds"], totals["unmeasured_seconds"]) == (40, 15)
+    assert {series.since for series in node.ledger.counters().tenants} == {1_800_000_000_000}
+
+
+def contains(new, old):
+    if isinstance(old, dict):
+        return all(key in new and contains(new[key], value) for key, value in old.items())
+    return new == old
 
 
 def test_another_nodes_checkpoint_is_not_resumed(tmp_path):

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from gputally.model.cluster import Container, Grant, Metadata
 from gputally.sharing import mps
 from gputally.sharing.resources import Resources
-from tests.support.records import MIB, A, B, holdings, mig_cards, pod, shares
+from tests.support.records import GPU, MIB, A, B, holdings, mig_cards, pod, shares
 
 MPS = Metadata({"nvidia.com/gpu.sharing-strategy": "mps"})
 
@@ -72,8 +72,48 @@ def test_any_resource_name_is_recognised_by_its_ids_and_other_devices_are_ignore
 
 def test_a_configured_resource_name_covers_init_containers():
     job = pod("a", Container("setup", "init", {"example.com/t4": 1}))
-    assert holdings(job).unlisted == set()
-    assert holdings(job, resources=Resources(gpu=("example.com/t4",))).unlisted == {("a", "setup")}
+    assert holdings(job).settled == {"a"}
+    assert holdings(job, resources=Resources(gpu=("example.com/t4",))).unresolved == {"a"}
+
+
+def test_an_init_container_that_hands_its_devices_on_leaves_no_doubt():
+    containers = Container("setup", "init", {GPU: 1}), Container("main", limits={GPU: 1})
+    found = holdings(pod("a", *containers, grants={"main": Grant({GPU: (A,)})}))
+    assert (shares(found), found.settled) == ({("a", "main", A): (1, 16000)}, {"a"})
+
+
+def test_an_unhealthy_card_is_divided_as_the_others_of_its_resource_are():
+    found = holdings(pod("a", grants=[f"{A}::0"]), allocatable=replicas(4, B))
+    assert shares(found) == {("a", "main", A): (0.25, 4000)}
+
+
+def test_each_resource_has_its_own_label():
+    node = Metadata({"nvidia.com/gpu.replicas": "8", "nvidia.com/mig-2g.20gb.replicas": "2"})
+    grant = Grant({"nvidia.com/mig-2g.20gb.shared": ("MIG-2::0",)})
+    found = holdings(pod("a", grants={"main": grant}), cards=mig_cards(), node=node)
+    assert shares(found) == {("a", "main", "MIG-2"): (0.1429, 10048)}
+
+
+@pytest.mark.parametrize(
+    ("allocatable", "label"),
+    [
+        ([], ""),
+        ([A, B], "1"),
+        (replicas(2, A), "2"),
+        ({"nvidia.com/gpu-2gb": tuple(replicas(3, A)), "nvidia.com/gpu-9gb": (f"{A}::3",)}, ""),
+    ],
+    ids=["unhealthy", "switched off", "fewer than its number", "replicas of unlike sizes"],
+)
+def test_a_replica_of_an_unknown_whole_is_no_share(allocatable, label):
+    node = Metadata({"nvidia.com/gpu.replicas": label})
+    found = holdings(pod("a", grants=[f"{A}::2"]), allocatable=allocatable, node=node)
+    assert (found.allocations, found.unresolved, found.doubtful_cards) == ((), {"a"}, {A})
+
+
+def test_a_replica_for_each_mib_has_short_evidence():
+    ids = replicas(16384, A)
+    (held,) = holdings(pod("a", grants=ids[:12288]), allocatable=ids).allocations
+    assert (held.share, len(held.evidence) < 300) == (0.75, True)
 
 
 def test_a_finished_pod_holds_nothing():

@@ -1,32 +1,34 @@
 import pytest
 
-from gputally.model.cluster import ClaimedDevice, ClaimSharing, Container, Grant
+from gputally.model.cluster import ClaimedDevice, ClaimUse, Container, OfferedDevice
 from gputally.model.hardware import Device
+from gputally.sharing.resources import Resources
 from gputally.simulator.hardware import GIB, H100
 from gputally.simulator.pods import SimContainer, SimPod
-from tests.support.records import A, B, holdings, mig_cards, pod, shares
+from tests.support.records import MIB, A, B, holdings, mig_cards, pod, shares
+
+NVIDIA = "gpu.nvidia.com"
 
 
-def claimed(device, claim="c", driver="gpu.nvidia.com"):
-    return ClaimedDevice("team", claim, driver, device)
-
-
-def dra_pod(name, device, *containers):
-    containers = containers or ("main",)
-    grants = dict.fromkeys(containers, Grant(claimed=(device,)))
-    return pod(name, *map(Container, containers), grants=grants)
+def with_claims(claims, *pods, **more):
+    """`claims` are each claim's devices by its name, and each pod is (name, claim, containers)."""
+    records, read = [], {}
+    for name, claim, *containers in pods:
+        own = (Container(one, claims=(ClaimUse(claim),)) for one in containers or ["main"])
+        records.append(pod(name, *own, claims=(claim,)))
+        if claim in claims:
+            read[name, claim] = claims[claim]
+    return holdings(*records, claims=read, **more)
 
 
 def test_a_dra_device_is_named_by_its_minor():
-    device = claimed("gpu-0")
-    found = holdings(dra_pod("a", device), claims={device: ClaimSharing()})
+    found = with_claims({"c": (ClaimedDevice(NVIDIA, "gpu-0"),)}, ("a", "c"))
     assert shares(found) == {("a", "main", B): (1, 16000)}
     assert (found.sharing[B], found.settled) == ("exclusive", {"a"})
 
 
 def test_pods_that_share_a_claim_split_it_and_so_do_their_containers():
-    device = claimed("gpu-1")
-    found = holdings(dra_pod("a", device), dra_pod("b", device, "x", "y"))
+    found = with_claims({"c": (ClaimedDevice(NVIDIA, "gpu-1"),)}, ("a", "c"), ("b", "c", "x", "y"))
     assert shares(found) == {
         ("a", "main", A): (0.5, 8000),
         ("b", "x", A): (0.25, 4000),
@@ -35,16 +37,77 @@ def test_pods_that_share_a_claim_split_it_and_so_do_their_containers():
     assert found.sharing[A] == "time-slicing"
 
 
+def test_pods_that_share_a_claim_on_part_of_a_card_split_only_that_part():
+    claims = {
+        name: (ClaimedDevice(NVIDIA, "gpu-1", consumed={"memory": mib * MIB}),)
+        for name, mib in {"pair": 8000, "own": 2000}.items()
+    }
+    found = with_claims(claims, ("a", "pair"), ("b", "pair"), ("c", "own"))
+    assert [share for share, _ in shares(found).values()] == [0.25, 0.25, 0.125]
+
+
+def test_each_container_has_the_requests_that_it_names():
+    devices = ClaimedDevice(NVIDIA, "gpu-1", "train"), ClaimedDevice(NVIDIA, "gpu-0", "eval")
+    containers = (Container(name, claims=(ClaimUse("c", name),)) for name in ("train", "eval"))
+    found = holdings(pod("a", *containers, claims=("c",)), claims={("a", "c"): devices})
+    assert shares(found) == {("a", "train", A): (1, 16000), ("a", "eval", B): (1, 16000)}
+
+
+def test_a_claim_that_no_container_names_is_held_all_the_same():
+    claims = {("a", "c"): (ClaimedDevice(NVIDIA, "gpu-1"),)}
+    assert shares(holdings(pod("a", claims=("c",)), claims=claims)) == {
+        ("a", "main", A): (1, 16000)
+    }
+
+
 def test_admin_access_holds_nothing():
-    user, monitor = claimed("gpu-1"), claimed("gpu-1", "watch")
-    claims = {user: ClaimSharing(), monitor: ClaimSharing(admin_access=True)}
-    found = holdings(dra_pod("a", user), dra_pod("m", monitor), claims=claims)
+    claims = {
+        "c": (ClaimedDevice(NVIDIA, "gpu-1"),),
+        "watch": (ClaimedDevice(NVIDIA, "gpu-1", admin_access=True),),
+    }
+    found = with_claims(claims, ("a", "c"), ("m", "watch"))
     assert shares(found) == {("a", "main", A): (1, 16000), ("m", "main", A): (0, 0)}
 
 
 def test_other_dra_drivers_are_ignored():
-    found = holdings(dra_pod("a", claimed("channel-0", driver="compute-domain.nvidia.com")))
-    assert (found.allocations, found.settled) == ((), {"a"})
+    channel = ClaimedDevice("compute-domain.nvidia.com", "channel-0")
+    found = with_claims({"c": (channel,)}, ("a", "c"))
+    assert (found.allocations, found.settled, found.problems) == ((), {"a"}, ())
+
+
+def test_any_driver_is_understood_whose_device_has_a_cards_uuid():
+    offered = {("x.example.com", "d"): OfferedDevice(B, {"units": 8}, divisible=True)}
+    claims = {"c": (ClaimedDevice("x.example.com", "d", consumed={"units": 3}),)}
+    found = with_claims(claims, ("a", "c"), offered=offered)
+    assert shares(found) == {("a", "main", B): (0.375, 6000)}
+
+
+@pytest.mark.parametrize(
+    ("devices", "code", "words"),
+    [
+        (None, "unresolved-pod", "cannot be read"),
+        ((ClaimedDevice("gpu.example.com", "gpu-0"),), "unresolved-pod", "gpu.example.com"),
+        ((ClaimedDevice(NVIDIA, "a-form-of-the-future"),), "unresolved-pod", NVIDIA),
+        ((ClaimedDevice(NVIDIA, "gpu-0", consumed={"shares": 1}),), "unresolved-pod", "capacity"),
+        ((ClaimedDevice(NVIDIA, "gpu-7"),), "unknown-device", "gpu-7"),
+    ],
+)
+def test_a_claim_that_is_not_understood_gives_no_share_and_a_problem(devices, code, words):
+    found = with_claims({"c": devices}, ("a", "c"))
+    assert (found.allocations, found.settled, found.unresolved) == ((), set(), {"a"})
+    (problem,) = found.problems
+    assert (problem.code, words in problem.message) == (code, True)
+
+
+def test_a_claim_that_is_yet_to_be_read_is_no_problem_and_no_verdict():
+    found = with_claims({}, ("a", "c"))
+    assert (found.allocations, found.settled, found.problems) == ((), set(), ())
+
+
+def test_a_driver_can_be_ignored():
+    claims = {"c": (ClaimedDevice("gpudirect.example.com", "nic-0"),)}
+    resources = Resources(ignore=("gpudirect.example.com",))
+    assert with_claims(claims, ("a", "c"), resources=resources).settled == {"a"}
 
 
 @pytest.mark.parametrize(
@@ -53,14 +116,16 @@ def test_other_dra_drivers_are_ignored():
         ("gpu-3-mig-19-1-1", "MIG-1"),
         ("gpu-3-mig-9-4-4", "MIG-3"),
         ("gpu-3-mig-1g10gb-19-1", "MIG-1"),
+        ("gpu-3-mig-1g10gb-me-20-1", "MIG-1"),
         ("gpu-3-mig-2g20gb-14-2", "MIG-2"),
     ],
 )
 def test_dra_mig_by_placement_or_else_by_where_it_runs(name, expected):
-    job = dra_pod("a", claimed(name))
-    assert [key[2] for key in shares(holdings(job, cards=mig_cards()))] == [expected]
+    claims = {"c": (ClaimedDevice(NVIDIA, name),)}
+    found = with_claims(claims, ("a", "c"), cards=mig_cards())
+    assert [key[2] for key in shares(found)] == [expected]
     in_use = {"a": frozenset({Device(A, expected)})}
-    blind = holdings(job, cards=mig_cards(starts=False), in_use=in_use)
+    blind = with_claims(claims, ("a", "c"), cards=mig_cards(starts=False), in_use=in_use)
     assert [key[2] for key in shares(blind)] == [expected]
 
 
@@ -70,7 +135,8 @@ def test_claims_and_slices_are_read_from_the_api(make_node, start_agent):
     _, second = node.cards[0].slice_into("3g.40gb", "3g.40gb")
     name = "gpu-1-mig-3g40gb-9-4"
     device = {"name": name, "attributes": {"uuid": {"string": second.uuid}}}
-    node.api.put("resourceslices", {"metadata": {"name": "s"}, "spec": {"devices": [device]}})
+    spec = {"driver": NVIDIA, "devices": [device]}
+    node.api.put("resourceslices", {"metadata": {"name": "s"}, "spec": spec})
     mps = {"defaultActiveThreadPercentage": 40, "defaultPinnedDeviceMemoryLimit": "10Gi"}
     parameters = {"sharing": {"strategy": "MPS", "mpsConfig": mps}}
     for claim, held, config in [
@@ -122,5 +188,13 @@ def test_a_tenants_pod_cannot_pass_for_a_reservation():
     assert shares(found) == {("r-g", "main", A): (1, 16000)}
 
 
-def test_kais_annotations_excuse_no_squatter_where_kai_does_not_run():
-    assert holdings(consumer({"gpu-fraction": "0.1"})).settled == {"a"}
+def test_where_kai_does_not_run_its_annotation_is_a_problem_once_the_pod_uses_a_card():
+    job = consumer({"gpu-fraction": "0.1"})
+    assert holdings(job).problems == ()
+    found = holdings(job, in_use={"a": frozenset({Device(B)})})
+    assert (found.allocations, found.unresolved, found.doubtful_cards) == ((), {"a"}, {B})
+
+
+def test_of_both_of_kais_annotations_the_larger_holds():
+    job = consumer({"gpu-memory": "4000", "gpu-fraction": "0.001"})
+    assert shares(holdings(reservation("g", A), job)) == {("a", "main", A): (0.25, 4000)}

@@ -71,9 +71,15 @@ def test_memory_scaling_can_allocate_more_than_the_card():
 )
 def test_without_a_valid_annotation_the_limits_hold(annotation, limits, expected):
     in_use = {"a": frozenset({Device(B)})}
-    found = holdings(hami_pod(annotation, limits), allocatable=IDS, in_use=in_use)
+    node = Metadata(annotations={"hami.io/node-nvidia-register": f"{A},10,16000,100,T4,0,true:"})
+    found = holdings(hami_pod(annotation, limits), allocatable=IDS, in_use=in_use, node=node)
     assert shares(found) == {("a", "main", B): expected}
-    assert found.settled == set()
+    assert (found.settled, found.unresolved) == (set(), {"a"})
+
+
+def test_another_plugins_ids_of_the_same_form_give_no_share():
+    found = holdings(hami_pod(None), allocatable=IDS)
+    assert (found.allocations, found.unresolved) == ((), {"a"})
 
 
 def test_an_annotation_cannot_go_below_the_limits():
@@ -106,9 +112,9 @@ def test_editing_the_annotation_changes_nothing(make_node, start_agent):
 
 
 @pytest.mark.parametrize("resource", [MEMORY, "volcano.sh/gpu-memory"])
-def test_a_limit_that_the_kubelet_did_not_serve_excuses_no_squatter(resource):
+def test_a_limit_that_the_kubelet_did_not_serve_is_unresolved(resource):
     found = holdings(pod("a", Container("main", limits={resource: 1})), allocatable=IDS)
-    assert (found.allocations, found.settled) == ((), {"a"})
+    assert (found.allocations, found.unresolved) == ((), {"a"})
 
 
 def test_a_gpu_share_pod_is_not_judged():

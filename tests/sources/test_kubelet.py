@@ -3,7 +3,7 @@ from gputally.simulator.allocators import DevicePlugin
 from gputally.simulator.hardware import A100
 from gputally.simulator.pods import SimPod
 from gputally.sources.kubelet.client import KubeletClient
-from gputally.sources.kubelet.source import join
+from gputally.sources.kubelet.grants import join
 
 GRANTS = {"main": Grant({"nvidia.com/gpu": ("GPU-a",)})}
 POD = Pod("u1", "team", "a", admitted=True)
@@ -46,15 +46,27 @@ def test_a_change_of_replicas_is_noticed(make_node, start_agent):
 
 
 def test_a_name_listed_twice_is_given_to_no_one():
-    assert join({}, [POD], [(("team", "a"), GRANTS), (("team", "a"), {})], {"u1": POD}) == {}
+    listing = [(("team", "a"), GRANTS), (("team", "a"), {})]
+    assert join({}, [POD], listing, {"u1": POD}) == ({}, set(), {})
 
 
 def test_a_name_that_changed_hands_during_the_call_is_given_to_no_one():
     pods = {"u1": Pod("u1", "team", "a", ended_at=1), "u2": Pod("u2", "team", "a")}
-    assert join({}, [POD], [(("team", "a"), GRANTS)], pods) == {}
+    assert join({}, [POD], [(("team", "a"), GRANTS)], pods).grants == {}
 
 
-def test_a_pod_keeps_its_devices_when_a_restarting_kubelet_omits_them():
+def test_a_pod_that_is_listed_without_its_devices_is_missing_but_keeps_them():
     known = {"u1": PodGrants(GRANTS, True)}
-    assert join(known, [POD], [(("team", "a"), {})], {"u1": POD}) == known
-    assert join(known, [], [], {}) == {}
+    assert join(known, [POD], [(("team", "a"), {})], {"u1": POD}) == (known, {"u1"}, {})
+    assert join(known, [], [], {}).grants == {}
+
+
+def test_a_known_name_with_other_devices_is_another_pod():
+    known, others = {"u1": PodGrants(GRANTS, True)}, {"main": Grant({"nvidia.com/gpu": ("GPU-b",)})}
+    joined = join(known, [POD], [(("team", "a"), others)], {"u1": POD})
+    assert joined == (known, {"u1"}, {("team", "a"): others})
+
+
+def test_a_deleted_pod_that_is_still_listed_is_no_stranger():
+    known, deleted = {"u1": PodGrants(GRANTS, True)}, Pod("u1", "team", "a", ended_at=1)
+    assert join(known, [], [(("team", "a"), GRANTS)], {"u1": deleted}).strangers == {}

@@ -167,17 +167,26 @@ def test_missing_rights_are_named(cluster, start_agent, caplog):
     assert agent.scrape().value("source_up", source="apiserver") == 0
 
 
-def test_a_resource_slice_names_the_device(cluster, start_agent):
+def test_a_claim_and_a_slice_name_the_device(cluster, start_agent):
+    group, name = "/apis/resource.k8s.io/v1", cluster.name
     device = {"name": "any-name", "attributes": {"uuid": {"string": cluster.node.cards[0].uuid}}}
     spec = {
         "driver": "gpu.nvidia.com",
-        "nodeName": cluster.name,
-        "pool": {"name": cluster.name, "generation": 1, "resourceSliceCount": 1},
+        "nodeName": name,
+        "pool": {"name": name, "generation": 1, "resourceSliceCount": 1},
         "devices": [device],
     }
-    body = {"metadata": {"name": cluster.name}, "spec": spec}
-    cluster.api.request("POST", "/apis/resource.k8s.io/v1/resourceslices", body)
-    pod = SimPod(cluster.name, "a", [SimContainer(claims=[("claim", "any-name")])])
+    cluster.api.request(
+        "POST", f"{group}/resourceslices", {"metadata": {"name": name}, "spec": spec}
+    )
+    claims = f"{group}/namespaces/{name}/resourceclaims"
+    request = {"name": "gpu", "exactly": {"deviceClassName": "gpu.nvidia.com"}}
+    body = {"metadata": {"name": "claim"}, "spec": {"devices": {"requests": [request]}}}
+    cluster.api.request("POST", claims, body)
+    result = {"request": "gpu", "driver": "gpu.nvidia.com", "pool": name, "device": "any-name"}
+    status = {"status": {"allocation": {"devices": {"results": [result]}}}}
+    cluster.api.request("PATCH", f"{claims}/claim/status", status)
+    pod = SimPod(name, "a", [SimContainer(claims=[("claim", "any-name")])], claims_listed=False)
     cluster.create(cluster.node.put_pod(pod))
     agent = start_agent(cluster.node, kubeconfig=None)
     agent.expect("pod", "container_allocated_ratio", {"a": 1})

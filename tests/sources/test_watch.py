@@ -11,7 +11,7 @@ from gputally.simulator.allocators import DevicePlugin
 from gputally.simulator.hardware import A100, GIB
 from gputally.simulator.pods import SimContainer, SimPod
 from gputally.sources.kubernetes import objects, watch
-from gputally.sources.kubernetes.pods import Interest, PodStore
+from gputally.sources.kubernetes.pod_record import Interest, to_record
 from gputally.sources.kubernetes.quantity import parse_quantity
 
 ALL_UP = {"nvml": 1, "kubelet": 1, "apiserver": 1}
@@ -76,9 +76,8 @@ def test_a_pod_that_never_got_past_its_init_container_ends_when_that_is_learned(
     manifest = SimPod(
         "team", "a", [setup, SimContainer()], phase="Failed", started_at=1e9
     ).manifest("n")
-    store, before = PodStore(Interest(), lambda: None), time.time()
-    store.update(msgspec.convert(manifest, objects.Pod), deleted=False)
-    assert store.pods[manifest["metadata"]["uid"]].ended_at >= before
+    before = time.time()
+    assert to_record(msgspec.convert(manifest, objects.Pod), Interest()).ended_at >= before
 
 
 def test_a_wrong_node_name_is_pointed_out(node, start_agent, caplog):

@@ -6,8 +6,8 @@ from gputally.agent.pipeline import Pipeline
 from gputally.agent.settings import Config
 from gputally.ledger import checkpoint
 from gputally.ledger.books import Moment
+from gputally.ledger.evidence import Evidence
 from gputally.ledger.ledger import Ledger
-from gputally.ledger.lines import Roster
 from gputally.model.cluster import Cluster, Container, Grant, Metadata, Pod, PodGrants
 from gputally.model.hardware import Card, GpuProcess, Process
 
@@ -24,6 +24,7 @@ class Replay:
         self.uuids = [f"GPU-{node}-{n}" for n in range(cards)]
         self.ids = tuple(f"{uuid}::{n}" for uuid in self.uuids for n in range(replicas))
         self.pods, self.grants, self.loads = {}, {}, {}
+        self.idle_watts = 100
         self.joules = [0.0] * cards
         self.driver_up = self.api_up = True
         self._view, self._pids = None, 0
@@ -99,7 +100,7 @@ class Replay:
         return Moment(self.now, self.uptime, self.boot)
 
     def _watts(self, index):
-        return 100 + 300 * min(
+        return self.idle_watts + 300 * min(
             1, sum(used.compute for at, used in self.loads.values() if at == index)
         )
 
@@ -126,7 +127,8 @@ class Replay:
         }
         cards = tuple(self._card(index) for index in range(len(self.uuids)))
         usage = self._pipeline.run(cards, processes, self._view, {})
-        return usage, Roster(self._view.pods, self._pipeline.holdings.settled, self.api_up)
+        up = self.api_up  # the kubelet comes and goes with it
+        return usage, Evidence(self._view, self._pipeline.holdings.settled, True, up, up, 0, up)
 
     def _card(self, index):
         card = Card(index, self.uuids[index], "NVIDIA A100-SXM4-80GB", index, 80 * GIB)

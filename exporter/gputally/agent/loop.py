@@ -13,8 +13,9 @@ from gputally.agent.pipeline import Pipeline
 from gputally.agent.settings import Settings
 from gputally.attribution.tenants import sum_by_tenant
 from gputally.ledger import keeper
+from gputally.ledger.evidence import Evidence
 from gputally.ledger.ledger import Ledger
-from gputally.ledger.lines import Roster
+from gputally.model.problems import Problem
 from gputally.model.snapshot import CardUsage, Snapshot
 from gputally.sources.nvml.driver import DEADLINE_SECONDS
 
@@ -39,6 +40,7 @@ class Agent:
         self._keeper = keeper.Keeper(settings.node_name, settings.state_dir, self._patience)
         self._observation = Observation()
         self._snapshot = Snapshot(settings.node_name, sources=self._observer.statuses())
+        self._suspected: tuple[Problem, ...] = ()
         self._sampled_at = time.monotonic()
         self._sample_now = asyncio.Event()
         self._save_now = asyncio.Event()
@@ -56,8 +58,7 @@ class Agent:
 
     async def run(self) -> None:
         """Until it is cancelled, or raises NewContainerNeededError."""
-        if ledger := self._keeper.open():
-            self._cluster.api.pods.earlier_pins = ledger.books.pins
+        self._open_ledger()
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._observer.run())
@@ -85,15 +86,19 @@ class Agent:
                 self._save_now.set()
             # The first samples come sooner, so that pods show as soon as the cluster has answered.
             pause = interval if self._cluster.tried else min(interval, 1.0)
-            await _wait(self._sample_now, max(0.01, began + pause - time.monotonic()))
+            # A slow driver is left in peace for a while, since jobs wait on the same locks.
+            took = time.monotonic() - began
+            await _wait(self._sample_now, max(0.01, pause - took, min(took / 4, interval)))
         raise NewContainerNeededError(reason)
 
     async def _sample(self) -> None:
+        began = time.monotonic()
         self._observation = await self._observer.observe()
+        ledger = self._ledger()
         cards, moment = self._attribute(), keeper.now()
         self._observer.follow(self._pipeline.holdings)
-        if ledger := self._ledger():
-            ledger.advance(cards, self._roster(), moment)
+        if ledger:
+            ledger.advance(cards, self._evidence(), moment, took=time.monotonic() - began)
         self._snapshot = Snapshot(
             node=self.settings.node_name,
             taken_at=moment.wall,
@@ -102,9 +107,16 @@ class Agent:
             sources=self._observer.statuses(),
             cards=cards,
             tenants=sum_by_tenant(cards),
-            problems=self._observer.problems(),
+            problems=(*self._observer.problems(), *self._lasting_problems(cards)),
         )
         self._sampled_at = time.monotonic()
+
+    def _lasting_problems(self, cards: tuple[CardUsage, ...]) -> list[Problem]:
+        """Sources are read moments apart, so only what two samples in a row show is a problem."""
+        earlier = self._suspected
+        self._suspected = tuple(self._pipeline.problems(cards, self._cluster.api.pods_current))
+        shown = {problem.code for problem in self._snapshot.problems}
+        return [found for found in self._suspected if found in earlier or found.code in shown]
 
     async def _follow_cluster(self) -> None:
         """Between samples: the driver must be let go within a second, and a pod can be brief."""
@@ -113,9 +125,9 @@ class Agent:
             polling = self._courtesy.needs_polling() or self._observer.hami.in_use
             await _wait(self._cluster.changed, _LOCK_POLL_SECONDS if polling else 0.8)
             self._consider_releasing()
-            if (view := self._cluster.view()) is not noticed and (ledger := self._ledger()):
+            if (ledger := self._ledger()) and (view := self._cluster.view()) is not noticed:
                 noticed = view
-                ledger.notice(self._attribute(), self._roster(), keeper.now())
+                ledger.notice(self._attribute(), self._evidence(), keeper.now())
                 await asyncio.sleep(0.1)  # a burst of events is handled once
 
     async def _save_ledger(self) -> None:
@@ -125,6 +137,7 @@ class Agent:
             if ledger := self._ledger():
                 if self._cluster.api.pods_listed:
                     ledger.books.pins = self._cluster.api.pods.pins()
+                    ledger.books.replicas = self._pipeline.holdings.replicas
                 await self._keeper.save()
 
     def _consider_releasing(self) -> None:
@@ -140,12 +153,26 @@ class Agent:
 
     def _ledger(self) -> Ledger | None:
         """Not while the sources are yet to answer: series would begin with labels of a moment."""
-        return self._keeper.open() if self._cluster.tried else None
+        return self._open_ledger() if self._cluster.tried else None
 
-    def _roster(self) -> Roster:
+    def _open_ledger(self) -> Ledger | None:
+        """None while another agent has the state directory."""
+        if self._keeper.ledger is None and (ledger := self._keeper.open()):
+            self._cluster.api.pods.restore_pins(ledger.books.pins)
+            self._pipeline.restore_replicas(ledger.books.replicas)
+        return self._keeper.ledger
+
+    def _evidence(self) -> Evidence:
         api, kubelet = self._cluster.api, self._cluster.kubelet
-        pods = self._cluster.view().pods if api.pods_listed else None
-        return Roster(pods, self._pipeline.holdings.settled, api.health.up, kubelet.health.up)
+        return Evidence(
+            self._pipeline.cluster,
+            self._pipeline.holdings.settled,
+            pods_listed=api.pods_listed,
+            api_up=api.pods_current,
+            kubelet_up=kubelet.health.up,
+            kubelet_age=time.monotonic() - kubelet.answered_at,
+            is_complete=self._cluster.is_complete,
+        )
 
 
 async def _wait(event: asyncio.Event, seconds: float) -> None:

@@ -18,7 +18,7 @@ from gputally.sources.dcgm import Dcgm
 from gputally.sources.hami import HamiCaches
 from gputally.sources.health import in_words
 from gputally.sources.kubernetes import credentials
-from gputally.sources.kubernetes.pods import Interest
+from gputally.sources.kubernetes.pod_record import Interest
 from gputally.sources.nvml import faults
 from gputally.sources.nvml.driver import Driver
 from gputally.sources.proc import ProcessTable
@@ -43,7 +43,7 @@ class Observer:
             else credentials.in_cluster,
             settings.kubelet_socket,
             interest=Interest(
-                sharing.ANNOTATIONS | config.pod_annotations, sharing.VARIABLES, sharing.PINNED
+                sharing.ANNOTATIONS | config.pod_keys, sharing.VARIABLES, sharing.is_pinned
             ),
             namespace_keys=config.namespace_keys,
             ignored_resources=config.resources.per_unit,
@@ -56,6 +56,9 @@ class Observer:
         self._in_kubernetes = bool(kubeconfig) or credentials.is_in_a_pod()
         self._restarts = Restarts(settings, self.driver)
         self._cards: tuple[Card, ...] = ()
+        self._users: set[tuple[tuple[str, str], ...]] = (
+            set()
+        )  # the containers that had a process in the last sample
 
     async def run(self) -> None:
         try:
@@ -72,11 +75,17 @@ class Observer:
         self.cluster.tidy()
         cards = self._cards = self._complete(reading.cards)
         pids = {each.pid for card in cards for each in card.processes or ()}
-        return Observation(reading.driver_version, cards, self._processes.identify(pids))
+        processes = self._processes.identify(pids)
+        # A pod that begins or stops using a card shows before a silent watch is found out.
+        users = {process.scopes[:1] for process in processes.values()}
+        if users != self._users:
+            self._users = users
+            self.cluster.kubelet.ask_again()
+        return Observation(reading.driver_version, cards, processes)
 
     def follow(self, holdings: Holdings) -> None:
         """The allocations say which of HAMi's files are worth reading."""
-        self.hami.in_use = "hami" in holdings.sharing.values()
+        self.hami.in_use = holdings.hami_files
         directories = (each.cache_directories for each in holdings.allocations)
         self.hami.wanted = frozenset(filter(None, directories))
 
@@ -95,6 +104,7 @@ class Observer:
             self.driver.fault,
             *map(_problem_of, self._cards),
             self._dcgm.fault if self._dcgm else None,
+            *self.cluster.api.problems(),
         ]
         return tuple(filter(None, found))
 

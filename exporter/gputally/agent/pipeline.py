@@ -1,28 +1,40 @@
 """From one sample's observations to each card's usage, redoing only what has changed."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+
+from msgspec.structs import replace
 
 from gputally import sharing
 from gputally.agent.settings import Config
 from gputally.attribution.cards import Attributor, HamiCounts
-from gputally.attribution.claimants import Observed
-from gputally.attribution.owners import PodIndex
-from gputally.model.allocation import Holdings
+from gputally.attribution.mps_server import MpsServers
+from gputally.attribution.owners import Observed, PodIndex
+from gputally.model.allocation import GrantedReplicas, Holdings
 from gputally.model.cluster import Cluster
 from gputally.model.hardware import Card, Device, Process
+from gputally.model.problems import Problem
 from gputally.model.snapshot import CardUsage
-from gputally.sharing.facts import Facts
+from gputally.sharing.facts import UNKNOWN_DEVICE, Facts
 
 
 class Pipeline:
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._facts = Facts(Cluster(), (), config.resources)
-        self._index = PodIndex(self._facts.cluster)
+        self._given: Cluster | None = None
+        self.cluster = Cluster()  # as given, without the pods whose tenant cannot be known
+        self._facts = Facts(self.cluster, (), config.resources)
+        self._index = PodIndex(self.cluster)
         self._observed = Observed({}, {})
+        self._earlier_replicas: GrantedReplicas = {}
+        self._mps_servers = MpsServers()
         self.holdings = Holdings()
-        self._attributor = Attributor(self._facts.cluster, self.holdings, config)
+        self._attributor = Attributor(self.cluster, self.holdings, config, self._mps_servers)
+
+    def restore_replicas(self, replicas: GrantedReplicas) -> None:
+        """Take over what an earlier run knew of the pods' shares."""
+        self._earlier_replicas, self._given = replicas, None
+        self.holdings = replace(self.holdings, replicas={})
 
     def run(
         self,
@@ -31,27 +43,56 @@ class Pipeline:
         cluster: Cluster,
         hami: HamiCounts,
     ) -> tuple[CardUsage, ...]:
-        cluster_changed = cluster is not self._facts.cluster
+        cluster_changed = cluster is not self._given
         if cluster_changed:
-            self._index = PodIndex(cluster)
+            self._given, self.cluster = cluster, self._with_known_tenants(cluster)
+            self._index = PodIndex(self.cluster)
         if cluster_changed or processes != self._observed.processes:
-            located = ((pid, self._index.locate(each)) for pid, each in processes.items())
+            located = ((pid, self._index.locate(process)) for pid, process in processes.items())
             self._observed = Observed(processes, {pid: place for pid, place in located if place})
         layouts, in_use = tuple(card.layout() for card in cards), self._in_use(cards)
         if cluster_changed or (layouts, in_use) != (self._facts.cards, self._facts.in_use):
-            self._facts = Facts(cluster, layouts, self._config.resources, in_use)
+            config, replicas = self._config, self._earlier_replicas | self.holdings.replicas
+            self._facts = Facts(self.cluster, layouts, config.resources, in_use, replicas)
             self.holdings = sharing.holdings(self._facts)
-            self._attributor = Attributor(cluster, self.holdings, self._config)
+            self._attributor = Attributor(self.cluster, self.holdings, config, self._mps_servers)
         return tuple(self._attributor.attribute(card, self._observed, hami) for card in cards)
+
+    def problems(self, cards: tuple[CardUsage, ...], api_up: bool) -> Iterator[Problem]:
+        """Where the cluster and the driver do not fit together, in the latest run's `cards`.
+
+        What only follows from a lost card or an absent source is left to that one's own report.
+        """
+        if any(card.up for card in cards):
+            all_up = all(card.up for card in cards)
+            yield from (p for p in self.holdings.problems if all_up or p.code != UNKNOWN_DEVICE)
+        for card in cards if api_up else ():
+            strays = (other.processes for other in card.others if other.owner == "unexplained")
+            if pids := [process.pid for processes in strays for process in processes]:
+                yield Problem(
+                    "unknown-process",
+                    f"GPU {card.gpu}: process {min(pids)} is in no pod that the API server shows",
+                    "if its pod was deleted by force, end it on the node; otherwise check that the "
+                    "agent sees the node's own /proc",
+                )
+
+    def _with_known_tenants(self, cluster: Cluster) -> Cluster:
+        pods = {
+            uid: pod
+            for uid, pod in cluster.pods.items()
+            if not pod.provisional
+            or self._config.knows_tenant_of(pod, cluster.namespaces.get(pod.namespace))
+        }
+        return cluster if len(pods) == len(cluster.pods) else replace(cluster, pods=pods)
 
     def _in_use(self, cards: tuple[Card, ...]) -> dict[str, frozenset[Device]]:
         places = self._observed.places
         devices = defaultdict(set)
         for card in cards:
             for uid, mig_uuid in {
-                (places[each.pid].pod.uid, each.mig_uuid)
-                for each in card.processes or ()
-                if each.pid in places
+                (places[used.pid].pod.uid, used.mig_uuid)
+                for used in card.processes or ()
+                if used.pid in places
             }:
                 devices[uid].add(Device(card.uuid, mig_uuid))
-        return {uid: frozenset(each) for uid, each in devices.items()}
+        return {uid: frozenset(own) for uid, own in devices.items()}

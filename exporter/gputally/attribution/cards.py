@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import get_args
 
 from gputally.attribution import charge, compute, instances
-from gputally.attribution.claimants import Claimant, Observed, gather
+from gputally.attribution.claimants import Claimant, gather
 from gputally.attribution.identity import Naming
-from gputally.attribution.owners import Place
+from gputally.attribution.mps_server import MpsServers
+from gputally.attribution.owners import Observed, Place
 from gputally.model import total
 from gputally.model.allocation import Allocation, Holdings
 from gputally.model.cluster import Cluster, Metadata, Pod
@@ -30,7 +31,10 @@ _MAX_HAMI_COUNT = 2**44  # tenants write these, and no card comes near
 class Attributor:
     """Attributes samples against one state of the cluster, indexed once."""
 
-    def __init__(self, cluster: Cluster, holdings: Holdings, naming: Naming) -> None:
+    def __init__(
+        self, cluster: Cluster, holdings: Holdings, naming: Naming, mps_servers: MpsServers
+    ) -> None:
+        self._mps_servers = mps_servers
         self._cluster = cluster
         self._holdings = holdings
         self._naming = naming
@@ -42,13 +46,18 @@ class Attributor:
 
     def attribute(self, card: Card, observed: Observed, hami: HamiCounts) -> CardUsage:
         held = self._by_card.get(card.uuid, ())
-        claimants = gather(card, held, self._cluster.pods, self._holdings, observed)
+        holders = {allocation.uid for allocation in held if allocation.share}
+        set_up_for_mps = card.uuid in self._holdings.mps_cards
+        servers = self._mps_servers.find(card, observed, set_up_for_mps, holders)
+        claimants = gather(card, held, self._cluster.pods, observed, servers)
         compute.divide(card, claimants)
-        other_charged, other_claimed = charge.charge(card, claimants)
+        uncharged = charge.set_charges(card, claimants)
         sharing = self._holdings.sharing.get(card.uuid, "unknown")
+        holders_known = sharing != "unknown" and card.uuid not in self._holdings.doubtful_cards
         migs = tuple(
-            instances.usage(card, each, claimants, sharing != "unknown") for each in card.instances
+            instances.usage(card, instance, claimants, holders_known) for instance in card.instances
         )
+        instances_compute = None if card.partly_hidden else total(mig.compute_ratio for mig in migs)
         containers = tuple(
             self._container(card, each, each.owner, observed, hami)
             for each in claimants
@@ -64,7 +73,7 @@ class Attributor:
             problem=card.problem,
             memory_total_bytes=card.memory_total,
             memory_used_bytes=used,
-            compute_ratio=total(each.compute_ratio for each in migs) if migs else card.compute,
+            compute_ratio=instances_compute if migs else card.compute,
             power_watts=card.power_watts,
             energy_joules=card.energy_joules,
             temperature_celsius=card.temperature_celsius,
@@ -73,8 +82,11 @@ class Attributor:
             instances=migs,
             containers=containers,
             others=others,
-            other_charged_ratio=other_charged,
-            other_claimed_ratio=other_claimed,
+            other_charged_ratio=uncharged.charged,
+            other_claimed_ratio=uncharged.claimed,
+            unexplained_ratio=uncharged.unexplained,
+            max_idle_ratio=charge.max_idle(card, claimants) if holders_known else 0.0,
+            mig_profiles=card.mig_profiles,
         )
 
     def _container(
@@ -97,24 +109,20 @@ class Attributor:
             compute_limit_ratio=held.compute_limit if held else None,
             evidence=held.evidence if held else "",
             unallocated=settled and not held and self._is_trespassing(card, claimant, place),
-            processes=None if card.processes is None else _processes(claimant, observed),
+            processes=_processes(claimant, observed) if claimant.seen else None,
             memory_used_bytes=claimant.memory,
             hami_memory_used_bytes=_hami_count(card, claimant, observed, hami),
             compute_ratio=claimant.compute,
             compute_source=claimant.compute_source,
             memory_ratio=claimant.memory_ratio,
             charged_ratio=claimant.charged,
+            unresolved=pod.uid in self._holdings.unresolved,
         )
 
     def _is_trespassing(self, card: Card, claimant: Claimant, place: Place) -> bool:
         """Judged by pod: a sidecar may use what its pod was given."""
-        uid, unlisted = place.pod.uid, self._holdings.unlisted
-        possible = [place.container] if place.container else [c.name for c in place.pod.containers]
-        return not (
-            (uid, Device(card.uuid, claimant.mig_uuid)) in self._given
-            or (uid, Device(card.uuid)) in self._given
-            or any((uid, name) in unlisted for name in possible)
-        )
+        devices = Device(card.uuid, claimant.mig_uuid), Device(card.uuid)
+        return not any((place.pod.uid, device) in self._given for device in devices)
 
     def _identity(self, pod: Pod) -> Identity:
         if pod.uid not in self._identities:
@@ -134,7 +142,7 @@ def _processes(claimant: Claimant, observed: Observed) -> tuple[ProcessUsage, ..
 
 def _hami_count(card: Card, claimant: Claimant, observed: Observed, hami: HamiCounts) -> int | None:
     slots = hami.get(claimant.allocation.cache_directories) if claimant.allocation else None
-    if slots is None or card.processes is None:
+    if slots is None or not claimant.seen:
         return None
     # A killed process keeps its slot, so only those that the driver still lists are counted.
     alive = {observed.processes[used.pid].inner_pid for used in claimant.processes}
@@ -149,7 +157,8 @@ def _remainders(
 ) -> tuple[int | None, tuple[OtherUsage, ...]]:
     """The card's used memory, and the parts of it that are no container's."""
     used = card.memory_used
-    if used is None and card.instances:  # the whole card's figure needs more privilege
+    # The whole card's figure needs more privilege.
+    if used is None and card.instances and not card.partly_hidden:
         used = total({each.gpu_instance: each.memory_used for each in card.instances}.values())
     if card.processes is None:
         return used, () if used is None else (OtherUsage("unexplained", used, ()),)

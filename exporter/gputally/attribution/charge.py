@@ -1,42 +1,72 @@
-"""The charged share: an idle holder pays for what it blocks, and a squatter for what it takes."""
+"""A card's charges at one moment, and how much of it can be called idle."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from gputally.attribution.claimants import Claimant
 from gputally.attribution.owners import Place
+from gputally.model.charge import Claim, charge
 from gputally.model.hardware import Card
 
 
-def charge(card: Card, claimants: Sequence[Claimant]) -> tuple[float, float]:
-    """Set each container's charged share. Returns the host's, after and before it is scaled."""
+class Others(NamedTuple):
+    """The shares of the card that no pod is charged for."""
+
+    claimed: float  # by the host
+    charged: float  # the same, scaled to fit
+    unexplained: float
+
+
+def set_charges(card: Card, claimants: Sequence[Claimant]) -> Others:
     _set_memory_ratios(card, claimants)
-    containers = [each for each in claimants if isinstance(each.owner, Place)]
-    others = [each for each in claimants if each.owner in ("host", "mps-server")]
-    for each in containers:
-        each.charged = max(each.share, each.compute or 0, each.memory_ratio or 0)
+    containers = [claimant for claimant in claimants if isinstance(claimant.owner, Place)]
+    claims = [Claim(c.share, c.compute or 0, c.memory_ratio or 0) for c in containers]
     # The MPS server's few MiB are the cost of sharing; counting them would discount every client.
-    hosts = [each for each in others if each.owner == "host"]
-    other = max(
-        sum(each.compute or 0 for each in others), sum(each.memory_ratio or 0 for each in hosts)
-    )
-    scale = 1 / max(1.0, other + sum(each.charged for each in containers))
-    for each in containers:
-        each.charged *= scale
-    return other * scale, other
+    host = max(_compute(claimants, "host", "mps-server"), _memory(claimants, "host"))
+    charges = charge(1.0, claims, host)
+    for claimant, charged in zip(containers, charges.containers, strict=True):
+        claimant.charged = charged
+    unexplained = max(_compute(claimants, "unexplained"), _memory(claimants, "unexplained"))
+    return Others(host, charges.other, unexplained)
+
+
+def max_idle(card: Card, claimants: Sequence[Claimant]) -> float:
+    """The most of the card that the driver's readings allow to be idle."""
+    if card.processes is None or card.partly_hidden:
+        return 0.0
+    running = [claimant for claimant in claimants if claimant.processes]
+    if card.mig_slices:  # an instance with a process is claimed whole
+        return 1.0
+    known = [claimant.compute for claimant in running if claimant.compute is not None]
+    if any(known) and len(known) == len(running):
+        return 1.0  # the card's own figure is of a shorter window, and would only add noise
+    if card.compute is None:
+        return float(len(known) == len(running))
+    return 1 - card.compute
+
+
+def _compute(claimants: Sequence[Claimant], *owners: str) -> float:
+    return sum(claimant.compute or 0 for claimant in claimants if claimant.owner in owners)
+
+
+def _memory(claimants: Sequence[Claimant], owner: str) -> float:
+    return sum(claimant.memory_ratio or 0 for claimant in claimants if claimant.owner == owner)
 
 
 def _set_memory_ratios(card: Card, claimants: Sequence[Claimant]) -> None:
     if not card.mig_slices:
-        for each in claimants:
-            if each.memory is not None and card.memory_total:
-                each.memory_ratio = each.memory / card.memory_total
+        for claimant in claimants:
+            if claimant.memory is not None and card.memory_total:
+                claimant.memory_ratio = claimant.memory / card.memory_total
         return
     # No one else can be given what is left of an instance, so it counts whole.
     for instance in card.instances:
         present = [
-            each
-            for each in claimants
-            if each.mig_uuid == instance.uuid and each.owner != "mps-server"
+            claimant
+            for claimant in claimants
+            if claimant.mig_uuid == instance.uuid
+            and claimant.owner != "mps-server"
+            and (claimant.share or claimant.processes)
         ]
-        for each in present:
-            each.memory_ratio = card.size_of(instance) / len(present)
+        for claimant in present:
+            claimant.memory_ratio = card.size_of(instance) / len(present)

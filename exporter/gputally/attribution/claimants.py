@@ -2,23 +2,13 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-from gputally.attribution.owners import Place, is_on_host
+from gputally.attribution.owners import Observed, Place, is_on_host
 from gputally.model import total
-from gputally.model.allocation import Allocation, Holdings
+from gputally.model.allocation import Allocation
 from gputally.model.cluster import Pod
-from gputally.model.hardware import Card, GpuProcess, Process
+from gputally.model.hardware import Card, GpuProcess
 from gputally.model.snapshot import ComputeSource, OtherOwner
-
-MPS_SERVER = "nvidia-cuda-mps"  # the kernel keeps 15 bytes of a name
-
-
-class Observed(NamedTuple):
-    """What is known of the PIDs that the driver listed."""
-
-    processes: Mapping[int, Process]
-    places: Mapping[int, Place]
 
 
 @dataclass(slots=True, eq=False)
@@ -29,6 +19,7 @@ class Claimant:
     mig_uuid: str
     allocation: Allocation | None = None
     processes: list[GpuProcess] = field(default_factory=list)
+    seen: bool = False  # its processes are known
     memory: int | None = None
     compute: float | None = None
     compute_source: ComputeSource = "unknown"
@@ -44,43 +35,41 @@ def gather(
     card: Card,
     allocations: Iterable[Allocation],
     pods: Mapping[str, Pod],
-    holdings: Holdings,
     observed: Observed,
+    mps_servers: Mapping[int, Place | None],
 ) -> list[Claimant]:
     claimants = {
-        (each.uid, each.container, each.device.mig_uuid): Claimant(
-            Place(pods[each.uid], each.container), each.device.mig_uuid, each
+        (held.uid, held.container, held.device.mig_uuid): Claimant(
+            Place(pods[held.uid], held.container), held.device.mig_uuid, held
         )
-        for each in allocations
+        for held in allocations
     }
     for used in card.processes or ():
-        owner = _owner(card, used.pid, holdings, observed)
+        owner = _owner(used.pid, observed, mps_servers)
         name = ("", owner) if isinstance(owner, str) else (owner.pod.uid, owner.container)
         key = (*name, used.mig_uuid)
         if key not in claimants:
             claimants[key] = Claimant(owner, used.mig_uuid)
         claimants[key].processes.append(used)
-    if card.processes is not None:
-        for each in claimants.values():
-            each.memory = total(used.memory for used in each.processes)
+    nameless = {
+        used.mig_uuid for used in card.processes or () if used.pid not in observed.processes
+    }
+    for claimant in claimants.values() if card.processes is not None else ():
+        # A holder with no process uses nothing, unless one that cannot be placed may be its own.
+        provisional = isinstance(claimant.owner, Place) and claimant.owner.pod.provisional
+        if claimant.processes or not (provisional or claimant.mig_uuid in nameless):
+            claimant.seen = True
+            claimant.memory = total(used.memory for used in claimant.processes)
     return list(claimants.values())
 
 
-def _owner(card: Card, pid: int, holdings: Holdings, observed: Observed) -> Place | OtherOwner:
-    process, place = observed.processes.get(pid), observed.places.get(pid)
-    if process is None:
-        return "unexplained"
-    named_as_server = process.name.startswith(MPS_SERVER)
-    if place is None:
-        if not is_on_host(process):
-            return "unexplained"  # in a pod that the API server has not told of
-        return "mps-server" if named_as_server else "host"
-    # Any process can take the server's name, so in a pod the name alone is not enough.
-    if (
-        named_as_server
-        and place.pod.host_pid
-        and (card.uuid in holdings.mps_cards or not holdings.sharing)
-        and not any(each.uid == place.pod.uid for each in holdings.allocations)
-    ):
-        return "mps-server"
-    return place
+def _owner(
+    pid: int, observed: Observed, mps_servers: Mapping[int, Place | None]
+) -> Place | OtherOwner:
+    if pid in mps_servers:
+        return mps_servers[pid] or "mps-server"
+    if pid in observed.places:
+        return observed.places[pid]
+    process = observed.processes.get(pid)
+    # Not on the host, it has ended, or it is in a pod that the API server has not told of.
+    return "host" if process and is_on_host(process) else "unexplained"

@@ -9,8 +9,7 @@ from gputally.model.hardware import Card, Instance
 
 
 def divide(card: Card, claimants: Sequence[Claimant]) -> None:
-    if card.processes is None:
-        return
+    claimants = [claimant for claimant in claimants if claimant.seen]
     if card.mig_slices:
         _divide_instances(card, claimants)
         return
@@ -37,8 +36,8 @@ def _hand_on_from_mps_server(claimants: Sequence[Claimant]) -> None:
         return
     running = [each for each in claimants if each.processes and each is not server]
     # Some drivers may not keep a list of clients; beside a server, everyone then counts as one.
-    clients = [each for each in running if any(used.mps_client for used in each.processes)]
-    clients = clients or running
+    listed = [each for each in running if any(used.mps_client for used in each.processes)]
+    clients = listed or (running if server.compute else [])
     if not clients or (not server.compute and any(each.compute for each in clients)):
         return
     for each, part in zip(clients, _parts(clients), strict=True):
@@ -58,11 +57,12 @@ def _divide_instances(card: Card, claimants: Sequence[Claimant]) -> None:
         elif instance:
             users[instance.gpu_instance].append(each)
     for sharers in users.values():
-        compute = gpu_instance_compute(card, instances[sharers[0].mig_uuid])
-        if compute is not None:
+        shared = instances[sharers[0].mig_uuid]
+        if (compute := gpu_instance_compute(card, shared)) is not None:
+            exact = len(sharers) == 1 and not shared.activity_is_estimate
             for each, part in zip(sharers, _parts(sharers), strict=True):
                 each.compute = compute * part
-                each.compute_source = "instance" if len(sharers) == 1 else "estimate"
+                each.compute_source = "instance" if exact else "estimate"
 
 
 def _parts(claimants: Sequence[Claimant]) -> list[float]:

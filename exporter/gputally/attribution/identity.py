@@ -63,8 +63,11 @@ class TenantRule(_Section, frozen=True):
                     f"{pattern!r} can match no namespace; write a name or a pattern such as ml-*"
                 )
 
+    def applies_to(self, pod: Pod) -> bool:
+        return any(fnmatchcase(pod.namespace, pattern.lower()) for pattern in self.namespaces)
+
     def tenant_of(self, pod: Pod, namespace: Metadata) -> str:
-        if not any(fnmatchcase(pod.namespace, each.lower()) for each in self.namespaces):
+        if not self.applies_to(pod):
             return ""
         return (
             self.tenant
@@ -101,8 +104,20 @@ class Naming(_Section, frozen=True):
         return frozenset(filter(None, keys))
 
     @property
-    def pod_annotations(self) -> frozenset[str]:
-        return workload.ANNOTATIONS | {self.user.pod_annotation}
+    def pod_keys(self) -> frozenset[str]:
+        """The labels and annotations of a pod that `identify` reads."""
+        by_rules = (rule.pod_label for rule in self.tenants)
+        keys = (*self.pod_labels, self.user.pod_annotation, self.user.pod_label, *by_rules)
+        return workload.KEYS.union(filter(None, keys))
+
+    def knows_tenant_of(self, pod: Pod, namespace: Metadata | None) -> bool:
+        """Whether the tenant follows from the namespace alone, whatever the pod's labels are."""
+        for rule in (rule for rule in self.tenants if rule.applies_to(pod)):
+            if rule.pod_label or (namespace is None and not rule.tenant):
+                return False
+            if rule.tenant_of(pod, namespace or Metadata()):
+                break
+        return True
 
     def identify(self, pod: Pod, namespace: Metadata) -> Identity:
         tenants = (rule.tenant_of(pod, namespace) for rule in self.tenants)

@@ -35,6 +35,6 @@ def usage(
         size_ratio=card.size_of(instance),
         memory_total_bytes=card.memory_of(instance),
         memory_used_bytes=memory,
-        allocated_ratio=sum(each.share for each in own) if allocations_known else None,
+        allocated_ratio=sum(each.share for each in own) or (0 if allocations_known else None),
         compute_ratio=compute,
     )

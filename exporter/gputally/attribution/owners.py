@@ -1,5 +1,6 @@
 """From a process's cgroup to its pod and container."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from gputally.model.cluster import Cluster, Pod
@@ -9,6 +10,13 @@ from gputally.model.hardware import Process
 class Place(NamedTuple):
     pod: Pod
     container: str  # "" while the pod's status lags behind its processes
+
+
+class Observed(NamedTuple):
+    """What is known of the PIDs that the driver listed."""
+
+    processes: Mapping[int, Process]
+    places: Mapping[int, Place]
 
 
 class PodIndex:

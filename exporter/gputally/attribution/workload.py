@@ -5,7 +5,6 @@ import re
 from gputally.model.cluster import Pod
 
 JUPYTERHUB_USER = "hub.jupyter.org/username"
-ANNOTATIONS = frozenset({JUPYTERHUB_USER})
 
 # A framework's label names the object that a person made; the pod's owner is often a step below.
 _FRAMEWORK_LABELS = {
@@ -16,12 +15,25 @@ _FRAMEWORK_LABELS = {
     "notebook-name": "Notebook",
     "workflows.argoproj.io/workflow": "Workflow",
 }
+# Every label and annotation that is read here.
+KEYS = frozenset(
+    {
+        *_FRAMEWORK_LABELS,
+        JUPYTERHUB_USER,
+        "ray.io/originated-from-cr-name",
+        "ray.io/originated-from-crd",
+        "training.kubeflow.org/job-name",
+        "volcano.sh/job-name",
+        "clearml-agent-queue",
+        "pod-template-hash",
+    }
+)
 _CRON_JOB = re.compile(r"(.+)-([23][0-9]{7})")  # minutes since the epoch, from 2008 to 2046
 
 
 def workload_of(pod: Pod) -> tuple[str, str]:
     """The kind and the name."""
-    return _by_framework(pod) or _by_owner(pod)
+    return ("", "") if pod.provisional else _by_framework(pod) or _by_owner(pod)
 
 
 def _by_framework(pod: Pod) -> tuple[str, str] | None:

@@ -67,13 +67,17 @@ async def _sample(observer: Observer, settings: Settings) -> Snapshot:
     pipeline.run(cards, processes, observer.cluster.view(), {})
     observer.follow(pipeline.holdings)
     await _until(lambda: observer.hami.health.tried or not observer.hami.in_use)
+    usage = pipeline.run(cards, processes, observer.cluster.view(), observer.hami.slots)
     return Snapshot(
         node=settings.node_name,
         driver_version=version or _kernel_module_version(settings.proc_root),
         driver_released=observer.driver.released,
         sources=tuple(_with_hami_root(each, settings.host_root) for each in observer.statuses()),
-        cards=pipeline.run(cards, processes, observer.cluster.view(), observer.hami.slots),
-        problems=observer.problems(),
+        cards=usage,
+        problems=(
+            *observer.problems(),
+            *pipeline.problems(usage, observer.cluster.api.pods_current),
+        ),
     )
 
 

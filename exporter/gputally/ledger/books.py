@@ -1,13 +1,41 @@
-"""All that the ledger remembers. This is the checkpoint's format: a change needs a new version."""
+"""All that the ledger remembers.
 
-from typing import Literal
+These fields are the checkpoint's format. One with a default may be added; any other change needs a
+new version.
+"""
+
+from typing import Literal, NamedTuple
 
 import msgspec
 
+from gputally.model.allocation import GrantedReplicas
 from gputally.model.cluster import Metadata
 from gputally.model.counters import Series
 
 Kind = Literal["containers", "tenants", "cards"]
+CardState = Literal["other", "idle", "unknown"]  # where a card's seconds go, if not to a tenant
+
+
+class LineKey(NamedTuple):
+    uid: str
+    container: str
+    mig_uuid: str
+
+
+class TenantKey(NamedTuple):
+    tenant: str
+    namespace: str
+    model: str
+    sharing: str
+    mig_profile: str
+
+
+class Holder(NamedTuple):
+    pod: str  # its provisional UID, which every pod of its name shares; at first its own UID
+    container: str
+
+
+Payee = TenantKey | CardState
 
 
 class Moment(msgspec.Struct, frozen=True):
@@ -43,8 +71,8 @@ class Line(msgspec.Struct):
 
     uid: str
     account: Account
-    tenant: str  # the key of its tenant's account
-    confirmed_at: float  # when the cluster last said that it held its share
+    tenant: TenantKey
+    confirmed_at: float  # its pod's last sign of life
     share: float = 0
     held_from: float = 0
     held_until: float | None = None  # its allocation is billed up to here; None if it has none
@@ -53,13 +81,15 @@ class Line(msgspec.Struct):
     # Of its last step, to undo any seconds that turn out to lie after its end.
     allocated_rate: float = 0
     measured: bool = False
+    seen_at: float = 0  # the last sign of life that did not rest on an open watch alone
+    awaits_start: bool = False  # `held_from` stands in for a start time that is yet to come
+    correction: float = 0  # GPU-seconds, for a share that changed since the last step
 
 
 class CardBook(msgspec.Struct):
     account: Account
-    lines: dict[str, Line] = {}
-    # Seconds that are due but not yet counted, by state or tenant key. They sum to 0.
-    due: dict[str, float] = {}
+    lines: dict[LineKey, Line] = {}
+    due: dict[Payee, float] = {}  # seconds that are not yet counted; they sum to 0
     free_share: float = 1  # what no one was charged for in the last step
     unknown_until: float = 0
     floor_watts: float | None = None
@@ -77,14 +107,15 @@ class Closed(msgspec.Struct, frozen=True):
 
 class Books(msgspec.Struct):
     node: str
-    began: float  # nothing before it is billed
+    began: float  # the cluster's timestamps from before it are not believed
     moment: Moment
     cards: dict[str, CardBook] = {}  # by UUID
-    tenants: dict[str, Account] = {}
+    tenants: dict[TenantKey, Account] = {}
     closed: list[Closed] = []  # oldest first
-    # By "UID/container": a container whose allocation moves is not billed from its start again.
-    released_at: dict[str, float] = {}
+    # Up to when a hold was billed, so that the next one of that name is not billed for it again.
+    released_at: dict[Holder, float] = {}
     pins: dict[str, Metadata] = {}  # by UID: the first allocation annotations and labels seen
+    replicas: GrantedReplicas = {}
 
     def open_account(self, labels: dict[str, str], names: tuple[str, ...]) -> Account:
         totals = dict.fromkeys((name for name in names if name != "energy_joules"), 0.0)

@@ -5,7 +5,9 @@ import logging
 import os
 import time
 import zlib
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -24,7 +26,7 @@ class _Envelope(msgspec.Struct):
 
 
 def encode(books: Books) -> bytes:
-    body = msgspec.json.encode(books)
+    body = msgspec.json.encode(_with_keys(msgspec.to_builtins(books), _joined))
     return msgspec.json.encode(_Envelope(VERSION, zlib.crc32(body), msgspec.Raw(body)))
 
 
@@ -36,9 +38,34 @@ def decode(data: bytes) -> Books:
             raise ValueError(f"has format {envelope.version}, and this release reads {VERSION}")
         if zlib.crc32(envelope.books) != envelope.crc32:
             raise ValueError("fails its checksum")
-        return msgspec.json.decode(envelope.books, type=Books)
-    except (msgspec.DecodeError, RecursionError) as error:
+        return msgspec.convert(_with_keys(msgspec.json.decode(envelope.books), _split), Books)
+    except (msgspec.DecodeError, RecursionError, AttributeError, KeyError, TypeError) as error:
         raise ValueError("is corrupt") from error
+
+
+def _with_keys(books: Any, change: Callable[[Any, str], Any]) -> Any:
+    """JSON's keys are text, so a key of several parts is stored with a separator between them."""
+
+    def changed(values: dict[Any, Any], separator: str) -> dict[Any, Any]:
+        return {change(key, separator): value for key, value in values.items()}
+
+    books["tenants"] = changed(books["tenants"], "\n")
+    books["released_at"] = changed(books["released_at"], "/")
+    for card in books["cards"].values():
+        card["due"], card["lines"] = changed(card["due"], "\n"), changed(card["lines"], "/")
+        for line in card["lines"].values():
+            line["tenant"] = change(line["tenant"], "\n")
+    return books
+
+
+def _joined(key: str | tuple[str, ...], separator: str) -> str:
+    return key if isinstance(key, str) else separator.join(key)
+
+
+def _split(text: str, separator: str) -> str | tuple[str, ...]:
+    # The oldest form of a MIG instance's UUID, which comes last in a key, has slashes of its own.
+    parts = text.split(separator, 2 if separator == "/" else -1)
+    return tuple(parts) if len(parts) > 1 else text
 
 
 class Checkpoint:

@@ -33,11 +33,11 @@ def _boot_id() -> str:
 class Keeper:
     """A value is served only once no later run can resume its series from a lower one."""
 
-    def __init__(self, node: str, state_dir: Path, patience: float) -> None:
+    def __init__(self, node: str, state_dir: Path, max_gap: float) -> None:
         self.ledger: Ledger | None = None
         self.served = Counters()
         self._node = node
-        self._patience = patience
+        self._max_gap = max_gap
         self._file = checkpoint.Checkpoint(state_dir)
         self._resumable = True  # a checkpoint of the current series may exist
         self._saving: asyncio.Future[None] | None = None
@@ -50,9 +50,9 @@ class Keeper:
                 self._complain(f"another agent is using {directory}; counting waits for it to stop")
                 return None
             if books := self._file.load(self._node):
-                self.ledger = Ledger(books, self._patience)
+                self.ledger = Ledger(books, self._max_gap)
             else:
-                self.ledger = Ledger.begin(self._node, now(), self._patience)
+                self.ledger = Ledger.begin(self._node, now(), self._max_gap)
             self.served = self.ledger.counters()
         return self.ledger
 

@@ -5,53 +5,60 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from gputally.ledger import lines, step
+from gputally.ledger import holds, lines, step
 from gputally.ledger.books import Account, Books, Closed, Kind, Moment
-from gputally.ledger.lines import Roster
+from gputally.ledger.evidence import Evidence
 from gputally.model.counters import Counters, Series
 from gputally.model.snapshot import CardUsage
 
 # How long a series that has ended is still served. A tenant's outlasts a day's Prometheus outage.
 KEEP_SECONDS: dict[Kind, float] = {"containers": 300, "tenants": 86400, "cards": 86400}
 MAX_ENDED_SERIES = 2000  # of containers, and of tenants
-MAX_GAP_SECONDS = 31 * 86400  # across a reboot, a longer one is taken for a wrong clock
 _CLOCK_STEP_SECONDS = 1.0
 
 log = logging.getLogger("gputally")
 
 
 class Ledger:
-    def __init__(self, books: Books, patience: float) -> None:
-        """A sample speaks for the time since the one before, if that is at most `patience`."""
+    def __init__(self, books: Books, max_gap: float) -> None:
+        """A sample speaks for the time since the one before, if that is at most `max_gap`."""
         self.books = books
-        self._patience = patience
-        self._sampled = False  # by this run
+        self._max_gap = max_gap
+        self._measured: set[str] = set()  # the cards that answered in this run's last sample
+        self._updated_at: float | None = None
+        self._current = True  # the cluster's word was, at every moment since the last sample
+        holds.resume(books)
 
     @classmethod
-    def begin(cls, node: str, moment: Moment, patience: float) -> "Ledger":
-        return cls(Books(node, moment.wall, moment), patience)
+    def begin(cls, node: str, moment: Moment, max_gap: float) -> "Ledger":
+        return cls(Books(node, moment.wall, moment), max_gap)
 
-    def notice(self, cards: Sequence[CardUsage], roster: Roster, moment: Moment) -> None:
+    def notice(self, cards: Sequence[CardUsage], evidence: Evidence, moment: Moment) -> None:
         """Take note of allocations between samples, since a pod can come and go within one."""
         self._follow_clock(moment)
-        self._update_lines(cards, roster, moment.wall)
+        self._update_lines(cards, evidence, max(self.books.moment.wall, moment.wall))
 
-    def advance(self, cards: Sequence[CardUsage], roster: Roster, moment: Moment) -> None:
-        """Count the time since the last sample."""
+    def advance(
+        self, cards: Sequence[CardUsage], evidence: Evidence, moment: Moment, took: float = 0
+    ) -> None:
+        """Count the time since the last sample. `took` is how long this one took to read."""
         books = self.books
         self._follow_clock(moment)
         start, end = books.moment.wall, max(books.moment.wall, moment.wall)
-        measured = self._sampled and end - start <= self._patience
-        span = step.Span(start, end, measured, roster.api_up and roster.kubelet_up)
-        rows = self._update_lines(cards, roster, end)
+        running = {row.uid for card in cards for row in card.containers if row.processes}
+        rows = self._update_lines(cards, evidence._replace(running=running), end)
+        measured = self._measured if end - start - took <= self._max_gap else set()
         present = {card.gpu_uuid: card for card in cards}
         all_seen = any(card.up for card in cards) and "" not in present
         for uuid, book in list(books.cards.items()):
-            if all_seen and uuid not in present and not book.lines:  # taken out of the node
-                books.close("cards", books.cards.pop(uuid).account)
-                continue
-            step.post(books, book, present.get(uuid), rows.get(uuid, {}), span)
-        books.moment, self._sampled = replace(moment, wall=end), True
+            if all_seen and uuid not in present:  # taken out of the node, no one knows when
+                lines.close_card(books, uuid)
+            else:
+                span = step.Span(start, end, uuid in measured, self._current)
+                step.post(books, book, present.get(uuid), rows.get(uuid, {}), span)
+        books.moment = replace(moment, wall=end)
+        self._measured = {card.gpu_uuid for card in cards if card.up}
+        self._current = evidence.is_complete
         for uuid, book in books.cards.items():
             lines.close_lines(books, book, rows.get(uuid, {}))
         self._retire(end)
@@ -85,28 +92,40 @@ class Ledger:
         yield from (("tenants", account) for account in self.books.tenants.values())
 
     def _update_lines(
-        self, cards: Sequence[CardUsage], roster: Roster, now: float
+        self, cards: Sequence[CardUsage], evidence: Evidence, now: float
     ) -> dict[str, lines.Rows]:
         named = [card for card in cards if card.gpu_uuid]  # one lost from the start has no UUID
-        rows = {card.gpu_uuid: lines.rows_of(card) for card in named}
-        lines.end_lines(self.books, rows, roster, now)
-        for card in named:
-            lines.open_lines(self.books, card, rows[card.gpu_uuid], roster, now)
+        rows = {card.gpu_uuid: lines.open_lines(self.books, card, now) for card in named}
+        holds.Update(self.books, evidence, now, self._updated_at).apply(rows)
+        self._updated_at = now
+        self._current &= evidence.is_complete
         return rows
 
     def _follow_clock(self, moment: Moment) -> None:
-        """Elapsed time is the uptime's. If the wall clock jumped, the books' times move with it."""
+        """Elapsed time is the uptime's, and the time before a boot is nobody's."""
         books, last = self.books, self.books.moment
         elapsed = moment.uptime - last.uptime
-        if moment.boot != last.boot or elapsed < 0:
-            gap = moment.wall - last.wall
-            elapsed = gap if 0 <= gap <= MAX_GAP_SECONDS else 0
+        if rebooted := moment.boot != last.boot or elapsed < 0:
+            elapsed = max(0, min(moment.uptime, moment.wall - last.wall))
         jump = moment.wall - last.wall - elapsed
-        if abs(jump) < _CLOCK_STEP_SECONDS:
+        if not rebooted and abs(jump) < _CLOCK_STEP_SECONDS:
             return
-        log.warning("the clock jumped by %+.0f s; the ledger counts the time that passed", jump)
         books.moment = Moment(last.wall + jump, moment.uptime - elapsed, moment.boot)
-        books.began = books.moment.wall  # the cluster's earlier timestamps are by the old clock
+        self._shift(jump)
+        if rebooted:
+            books.began = books.moment.wall
+            for book in books.cards.values():
+                book.meter_joules = None
+                for line in book.lines.values():
+                    holds.release(books, line)
+        else:
+            log.warning("the clock jumped by %+.0f s; the ledger counts the time that passed", jump)
+            books.began = moment.wall  # earlier timestamps can be by either clock
+
+    def _shift(self, jump: float) -> None:
+        """Move every time in the books, so that what lies between them and now stays the same."""
+        books = self.books
+        self._updated_at = None if self._updated_at is None else self._updated_at + jump
         books.closed = [replace(each, at=each.at + jump) for each in books.closed]
         books.released_at = {key: at + jump for key, at in books.released_at.items()}
         for _, account in self._accounts():
@@ -116,6 +135,7 @@ class Ledger:
             book.meter_read_at += jump
             for line in book.lines.values():
                 line.confirmed_at += jump
+                line.seen_at += jump
                 line.held_from += jump
                 line.held_until = None if line.held_until is None else line.held_until + jump
                 line.ends_at = None if line.ends_at is None else line.ends_at + jump

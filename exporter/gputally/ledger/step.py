@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gputally.ledger import energy
-from gputally.ledger.books import Account, Books, CardBook, Line
-from gputally.ledger.lines import Rows, tenant_labels
-from gputally.model.counters import CARD_STATES, USAGE_COUNTERS
-from gputally.model.snapshot import CardUsage
+from gputally.ledger.books import Account, Books, CardBook, CardState, Line, Payee, TenantKey
+from gputally.ledger.lines import Rows
+from gputally.model.charge import Claim, charge, scale_to
+from gputally.model.counters import USAGE_COUNTERS
+from gputally.model.snapshot import CardUsage, ContainerUsage
 
 _NEGLIGIBLE = 1e-9
 
@@ -24,77 +25,87 @@ class Span(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Claim:
+class _Use:
     """A line's amounts within the span, in GPU-seconds and byte-seconds."""
 
     line: Line
     allocated: float
     compute: float | None = None
-    charged: float = 0
+    memory_share: float = 0
     memory: float = 0
+    charged: float = 0
 
 
 def post(books: Books, book: CardBook, card: CardUsage | None, rows: Rows, span: Span) -> None:
-    measured = span.measured and bool(card and card.up)
+    seen = card if span.measured and card and card.up else None
     _settle_the_past(books, book, span)
-    claims = [_claim(line, rows if measured else {}, key, span) for key, line in book.lines.items()]
+    uses = [_use(line, rows.get(key) if seen else None, span) for key, line in book.lines.items()]
     seconds = span.seconds
-    other = card.other_claimed_ratio * seconds if card and measured else 0
-    # HAMi can allocate more than a card, and the claims on any card can pass 1.
-    allocated_scale = _scale_to(seconds, sum(each.allocated for each in claims))
-    charged_scale = _scale_to(seconds, other + sum(each.charged for each in claims))
-    for each in claims:
-        each.allocated *= allocated_scale
-        each.charged *= charged_scale
-        _post_claim(books, book, each, span, allocated_scale)
-
-    other *= charged_scale
-    free = max(0, seconds - other - sum(each.charged for each in claims))
-    known = measured and span.current and card is not None and card.sharing != "unknown"
-    _owe(book, "other", other)
-    _owe(book, "idle" if known else "unknown", free)
-    if seconds:
-        book.free_share = free / seconds
-        book.unknown_until = book.unknown_until if known else span.end
+    claims = [Claim(use.allocated, use.compute or 0, use.memory_share) for use in uses]
+    charges = charge(seconds, claims, seen.other_claimed_ratio * seconds if seen else 0)
+    # HAMi can allocate more than a card.
+    allocated_scale = scale_to(seconds, sum(use.allocated for use in uses))
+    for use, charged in zip(uses, charges.containers, strict=True):
+        use.allocated, use.charged = use.allocated * allocated_scale, charged
+        _post_use(books, book, use, span, allocated_scale)
+    _owe(book, "other", charges.other)
+    _post_free(book, seen, charges.free, span)
     _pay(books, book, seconds)
     book.account.active_at = span.end
     if card and card.up:
-        _post_energy(books, book, card, claims, span._replace(measured=measured))
+        _post_energy(books, book, card, uses, span._replace(measured=seen is not None))
 
 
-def _scale_to(room: float, wanted: float) -> float:
-    return room / wanted if wanted > room else 1.0
-
-
-def _claim(line: Line, rows: Rows, key: str, span: Span) -> _Claim:
+def _use(line: Line, row: ContainerUsage | None, span: Span) -> _Use:
     held = 0.0
     if line.held_until is not None:
-        until = span.end if line.ends_at is None else line.ends_at
-        held = max(0, until - line.held_until)
+        until = line.confirmed_at if line.ends_at is None else line.ends_at
+        held = max(0, min(until, span.end) - line.held_until)
         line.held_until += held
-    claim = _Claim(line, line.share * held, charged=line.share * held)
-    if row := rows.get(key):
+    use = _Use(line, max(0, line.share * held + line.correction))
+    line.correction = 0
+    if row:
         # The driver averages compute over the span; memory is only that of its last moment.
-        present = held if row.allocated_ratio else span.seconds
-        claim.compute = None if row.compute_ratio is None else row.compute_ratio * span.seconds
-        claim.memory = (row.memory_used_bytes or 0) * present
-        claim.charged = max(claim.allocated, claim.compute or 0, (row.memory_ratio or 0) * present)
-    return claim
+        present = held if row.allocated_ratio else span.end - max(span.start, line.held_from)
+        use.compute = None if row.compute_ratio is None else row.compute_ratio * span.seconds
+        use.memory = (row.memory_used_bytes or 0) * max(0, present)
+        use.memory_share = (row.memory_ratio or 0) * max(0, present)
+    return use
 
 
-def _post_claim(books: Books, book: CardBook, claim: _Claim, span: Span, scale: float) -> None:
-    line = claim.line
-    line.allocated_rate, line.measured = line.share * scale, claim.compute is not None
-    if line.held_until is None:
-        line.charged_unheld += claim.charged
-    amounts = {"allocated_seconds": claim.allocated, "memory_byte_seconds": claim.memory}
-    if claim.compute is None:
-        amounts["unmeasured_seconds"] = claim.allocated
+def _post_free(book: CardBook, card: CardUsage | None, free: float, span: Span) -> None:
+    """What no one was charged for is idle only as far as that was seen."""
+    unconfirmed = any(
+        line.held_until is not None and line.ends_at is None and line.confirmed_at < span.end
+        for line in book.lines.values()
+    )
+    unexplained = idle = 0.0
+    if card and span.current and not unconfirmed:
+        # It takes nothing from the holders, since it may be one of theirs.
+        unexplained = min(free, card.unexplained_ratio * span.seconds)
+        idle = min(free - unexplained, card.max_idle_ratio * span.seconds)
+    unknown = free - unexplained - idle
+    _owe(book, "other", unexplained)
+    _owe(book, "idle", idle)
+    _owe(book, "unknown", unknown)
+    if span.seconds:
+        book.free_share = (idle + unknown) / span.seconds
+        book.unknown_until = span.end if unknown > _NEGLIGIBLE else book.unknown_until
+
+
+def _post_use(books: Books, book: CardBook, use: _Use, span: Span, scale: float) -> None:
+    line = use.line
+    line.allocated_rate, line.measured = line.share * scale, use.compute is not None
+    if line.held_until is None or line.held_until < span.end - _NEGLIGIBLE:
+        line.charged_unheld += max(0, use.charged - use.allocated)
+    amounts = {"allocated_seconds": use.allocated, "memory_byte_seconds": use.memory}
+    if use.compute is None:
+        amounts["unmeasured_seconds"] = use.allocated
     else:
-        amounts["compute_seconds"] = claim.compute
-        amounts["unused_seconds"] = max(0, claim.allocated - claim.compute)
+        amounts["compute_seconds"] = use.compute
+        amounts["unused_seconds"] = max(0, use.allocated - use.compute)
     _add(books, line, amounts).active_at = span.end
-    _charge(book, line, claim.charged)
+    _charge(book, line, use.charged)
 
 
 def _settle_the_past(books: Books, book: CardBook, span: Span) -> None:
@@ -104,12 +115,13 @@ def _settle_the_past(books: Books, book: CardBook, span: Span) -> None:
     for line in book.lines.values():
         if line.held_until is None:
             continue
-        until = span.start if line.ends_at is None else min(span.start, line.ends_at)
+        until = min(span.start, line.confirmed_at if line.ends_at is None else line.ends_at)
         if line.held_until < until:
             late.append((line, until - line.held_until))
             line.held_until = until
         elif line.ends_at is not None and line.held_until > line.ends_at:
-            amount = line.allocated_rate * (line.held_until - line.ends_at)
+            amount = line.allocated_rate * (min(line.held_until, span.start) - line.ends_at)
+            amount = max(0, amount)
             kind = "unused_seconds" if line.measured else "unmeasured_seconds"
             _add(books, line, {"allocated_seconds": -amount, kind: -amount})
             _charge(book, line, -amount)
@@ -120,7 +132,7 @@ def _settle_the_past(books: Books, book: CardBook, span: Span) -> None:
     # Only what no one else was charged for can be given out again.
     longest = max(seconds for _, seconds in late)
     wanted = [max(0, line.share * seconds - line.charged_unheld) for line, seconds in late]
-    scale = _scale_to(book.free_share * longest + refunded, sum(wanted))
+    scale = scale_to(book.free_share * longest + refunded, sum(wanted))
     was_unknown = span.start - longest < book.unknown_until
     for (line, seconds), amount in zip(late, wanted, strict=True):
         taken = _take_free(book, amount * scale, was_unknown)
@@ -132,7 +144,8 @@ def _settle_the_past(books: Books, book: CardBook, span: Span) -> None:
 
 def _take_free(book: CardBook, wanted: float, unknown_first: bool) -> float:
     taken = 0.0
-    for state in ("unknown", "idle") if unknown_first else ("idle", "unknown"):
+    states: tuple[CardState, ...] = ("unknown", "idle") if unknown_first else ("idle", "unknown")
+    for state in states:
         counted = book.account.totals[state] + book.due.get(state, 0)
         part = max(0, min(wanted - taken, counted))
         _owe(book, state, -part)
@@ -145,19 +158,19 @@ def _charge(book: CardBook, line: Line, seconds: float) -> None:
     _owe(book, line.tenant, seconds)
 
 
-def _owe(book: CardBook, payee: str, seconds: float) -> None:
+def _owe(book: CardBook, payee: Payee, seconds: float) -> None:
     book.due[payee] = book.due.get(payee, 0) + seconds
 
 
 def _pay(books: Books, book: CardBook, seconds: float) -> None:
     """Hand out exactly the step's seconds, so that the states always sum to the time elapsed."""
     owed = {payee: amount for payee, amount in book.due.items() if amount > 0}
-    scale = _scale_to(seconds, sum(owed.values()))
+    scale = scale_to(seconds, sum(owed.values()))
     for payee, amount in owed.items():
         paid = amount * scale
         book.due[payee] -= paid
-        book.account.add(payee if payee in CARD_STATES else "charged", paid)
-        if payee not in CARD_STATES:
+        book.account.add("charged" if isinstance(payee, TenantKey) else payee, paid)
+        if isinstance(payee, TenantKey):
             account = _tenant(books, payee)
             account.add("charged_seconds", paid)
             account.active_at = max(account.active_at, books.moment.wall)
@@ -165,22 +178,22 @@ def _pay(books: Books, book: CardBook, seconds: float) -> None:
 
 
 def _post_energy(
-    books: Books, book: CardBook, card: CardUsage, claims: list[_Claim], span: Span
+    books: Books, book: CardBook, card: CardUsage, uses: list[_Use], span: Span
 ) -> None:
     joules = energy.read_meter(book, card, span.end, span.seconds, span.measured)
     if joules is None:
         return
     book.account.add("energy_joules", joules.card)
-    others = sum(each.compute_ratio or 0 for each in card.others) if span.measured else 0
+    others = sum(other.compute_ratio or 0 for other in card.others) if span.measured else 0
     parts = energy.split(
         joules.step,
         book.floor_watts or 0,
         span.seconds,
-        [(each.allocated, each.compute) for each in claims],
+        [(use.allocated, use.compute) for use in uses],
         others * span.seconds,
     )
-    for each, part in zip(claims, parts, strict=True):
-        _add(books, each.line, {"energy_joules": part})
+    for use, part in zip(uses, parts, strict=True):
+        _add(books, use.line, {"energy_joules": part})
 
 
 def _add(books: Books, line: Line, amounts: dict[str, float]) -> Account:
@@ -192,7 +205,7 @@ def _add(books: Books, line: Line, amounts: dict[str, float]) -> Account:
     return tenant
 
 
-def _tenant(books: Books, key: str) -> Account:
+def _tenant(books: Books, key: TenantKey) -> Account:
     if key not in books.tenants:
-        books.tenants[key] = books.open_account(tenant_labels(key), USAGE_COUNTERS)
+        books.tenants[key] = books.open_account(key._asdict(), USAGE_COUNTERS)
     return books.tenants[key]

@@ -4,8 +4,12 @@ from typing import Literal
 
 from gputally.model import Record
 from gputally.model.hardware import Device
+from gputally.model.problems import Problem
 
 Sharing = Literal["exclusive", "time-slicing", "mps", "mig", "hami", "kai", "unknown"]
+
+# By pod UID, and then by the UUID of a card or instance: into how many replicas it was divided.
+GrantedReplicas = dict[str, dict[str, int]]
 
 
 class Allocation(Record, frozen=True):
@@ -27,6 +31,9 @@ class Holdings(Record, frozen=True):
     allocations: tuple[Allocation, ...] = ()
     sharing: dict[str, Sharing] = {}  # by card UUID; empty until the cluster has answered
     mps_cards: frozenset[str] = frozenset()  # includes MPS on MIG, whose `sharing` is "mig"
+    hami_files: bool = False  # HAMi's or Volcano's device plugin runs here, and keeps cache files
     settled: frozenset[str] = frozenset()  # UIDs of the pods whose allocations are all known
-    # (pod UID, container) pairs that may have been given a device which no source names.
-    unlisted: frozenset[tuple[str, str]] = frozenset()
+    unresolved: frozenset[str] = frozenset()  # UIDs of those that ask in a way not understood
+    doubtful_cards: frozenset[str] = frozenset()  # they may have holders that are not known
+    replicas: GrantedReplicas = {}
+    problems: tuple[Problem, ...] = ()

@@ -21,6 +21,7 @@ class GpuProcess(Record, frozen=True):
     compute: float | None = None
     mig_uuid: str = ""
     mps_client: bool = False
+    graphics: bool = False
 
 
 class Instance(Record, frozen=True):

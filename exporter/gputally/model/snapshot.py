@@ -5,6 +5,7 @@ from typing import Literal
 from gputally.model import Record
 from gputally.model.allocation import Sharing
 from gputally.model.counters import Counters
+from gputally.model.hardware import MigProfile
 from gputally.model.problems import Problem
 
 ComputeSource = Literal["process", "instance", "estimate", "unknown"]
@@ -51,6 +52,7 @@ class ContainerUsage(Record, frozen=True):
     compute_source: ComputeSource
     memory_ratio: float | None  # of the card; under MIG, its part of the instance's whole size
     charged_ratio: float
+    unresolved: bool = False  # its pod asks for a GPU in a way that was not understood
 
 
 class OtherUsage(Record, frozen=True):
@@ -92,6 +94,9 @@ class CardUsage(Record, frozen=True):
     others: tuple[OtherUsage, ...]
     other_charged_ratio: float
     other_claimed_ratio: float = 0  # the same, before the card's claims are scaled to fit
+    unexplained_ratio: float = 0  # used by processes whose pod is not known
+    max_idle_ratio: float = 1  # no more of the card is known to be neither held nor busy
+    mig_profiles: tuple[MigProfile, ...] = ()  # empty where the driver does not tell
 
 
 class TenantUsage(Record, frozen=True):

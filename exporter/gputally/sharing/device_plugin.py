@@ -1,122 +1,155 @@
 """NVIDIA's and GKE's device plugins: whole cards, MIG instances, and replicas of either."""
 
+import functools
 import re
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from typing import NamedTuple
 
 from gputally.model import MIB
-from gputally.model.allocation import Allocation
-from gputally.model.cluster import Container, Pod
+from gputally.model.allocation import Allocation, Sharing
+from gputally.model.cluster import Container, Grant, Pod
+from gputally.model.groups import group_by
 from gputally.model.hardware import Device
-from gputally.sharing import gke, mps, vgpu
-from gputally.sharing.facts import Facts, Findings
+from gputally.sharing import gke, mps
+from gputally.sharing.facts import Doubt, Facts, Findings
 
-_ID = re.compile(r"([^:]+)(?:::([0-9]{1,6}))?")
+_REPLICA = re.compile(r"(.+)(?:::|/vgpu)([0-9]{1,6})")
+_UUID_LENGTH = 40
+_IDS_SHOWN = 4
 
-Replicas = dict[str, int | None]  # each ID's replica number; None for an ID of the whole device
+
+class _Held(NamedTuple):
+    """A container's IDs of one device."""
+
+    resource: str
+    name: str  # the device's, as its IDs begin
+    ids: list[str]
+    highest: int | None  # replica number; None if it holds the whole device
 
 
-def parse_id(facts: Facts, device_id: str) -> tuple[Device, int | None] | None:
-    match = _ID.fullmatch(device_id)
-    if match and (device := facts.device(match[1])):
-        return device, int(match[2]) if match[2] else None
-    return gke.parse_id(facts, device_id)
+def split_id(device_id: str) -> tuple[str, int | None]:
+    """The device's name, and the replica's number if it is one."""
+    match = _REPLICA.fullmatch(device_id)
+    return (match[1], int(match[2])) if match else (device_id, None)
+
+
+def device_named(facts: Facts, name: str) -> Device | None:
+    return facts.device(name) or gke.device_named(facts, name)
+
+
+def advertised(facts: Facts) -> dict[str, Counter[str]]:
+    """By resource, and then by device name, the number of replicas; 0 for a whole device."""
+    return _count_replicas(tuple((facts.cluster.allocatable or {}).items()))
+
+
+@functools.lru_cache(maxsize=1)  # a card can have a replica for each MiB
+def _count_replicas(
+    allocatable: tuple[tuple[str, tuple[str, ...]], ...],
+) -> dict[str, Counter[str]]:
+    counts: dict[str, Counter[str]] = {resource: Counter() for resource, _ in allocatable}
+    for resource, ids in allocatable:
+        for name, number in map(split_id, ids):
+            # Other plugins number their IDs in other ways. The UUID in front is enough of those.
+            is_other = name.startswith("GPU-") and len(name) > _UUID_LENGTH
+            counts[resource][name[: _UUID_LENGTH + 1] if is_other else name] += number is not None
+    return counts
 
 
 def allocate(facts: Facts, found: Findings) -> None:
     """An ID is recognised by its form, so a renamed resource needs no configuration."""
-    advertised = _by_device(facts, (facts.cluster.allocatable or {}).values())
-    held: list[tuple[Pod, Container, dict[Device, Replicas]]] = []
+    for resource, counts in advertised(facts).items():
+        for name, count in counts.items():
+            if count and (device := device_named(facts, name)):
+                found.sharing[device.gpu_uuid] = _mode(facts, resource)
     for pod in facts.live_pods:
-        found.unlisted.update(
-            (pod.uid, each.name)
-            for each in pod.containers
-            if each.kind == "init" and any(map(facts.resources.is_gpu, each.limits))
-        )
         for container, grant in facts.grants(pod):
-            held.append((pod, container, _by_device(facts, grant.device_ids.values())))
-            for resource, granted in grant.device_ids.items():
-                if any(_is_unidentified(facts, resource, each) for each in granted):
-                    found.unresolved.add(pod.uid)
+            devices = _held(facts, found, pod, container, grant)
+            by_index = sorted(devices, key=lambda device: facts.card_by_uuid[device.gpu_uuid].index)
+            for ordinal, device in enumerate(by_index):
+                for held in devices[device]:
+                    _add(facts, found, pod, container, device, held, ordinal)
 
-    replicas = _replica_counts(facts, advertised, (devices for _, _, devices in held))
-    is_mps = "mps" in (
-        facts.node_label("nvidia.com/gpu.sharing-strategy"),
+
+def _mode(facts: Facts, resource: str) -> Sharing:
+    strategies = (
+        facts.node_label(f"{resource.removesuffix('.shared')}.sharing-strategy")
+        or facts.node_label("nvidia.com/gpu.sharing-strategy"),
         facts.node_label(gke.STRATEGY_LABEL).lower(),
     )
-    for device in replicas:
-        found.sharing[device.gpu_uuid] = "mps" if is_mps else "time-slicing"
-    for pod, container, devices in held:
-        by_index = sorted(devices, key=lambda each: facts.card_by_uuid[each.gpu_uuid].index)
-        for ordinal, device in enumerate(by_index):
-            ids = devices[device]
-            count = 1 if None in ids.values() else replicas[device]
-            found.add(_allocation(facts, pod, container, device, ids, count, ordinal, is_mps))
+    return "mps" if "mps" in strategies else "time-slicing"
 
 
-def _by_device(facts: Facts, id_lists: Iterable[Iterable[str]]) -> dict[Device, Replicas]:
-    devices: dict[Device, Replicas] = defaultdict(dict)
-    for ids in id_lists:
-        for device_id in ids:
-            if parsed := parse_id(facts, device_id):
-                devices[parsed[0]][device_id] = parsed[1]
+def _held(
+    facts: Facts, found: Findings, pod: Pod, container: Container, grant: Grant
+) -> dict[Device, list[_Held]]:
+    devices = defaultdict(list)
+    for resource, ids in grant.device_ids.items():
+        by_name = group_by(ids, key=lambda device_id: split_id(device_id)[0])
+        for name, own in by_name.items():
+            numbers = [number for _, number in map(split_id, own) if number is not None]
+            if device := device_named(facts, name):
+                highest = max(numbers) if len(numbers) == len(own) else None
+                devices[device].append(_Held(resource, name, own, highest))
+        if all(device_named(facts, name) for name in by_name):
+            found.understood.add((pod.uid, container.name, resource))
     return devices
 
 
-def _is_unidentified(facts: Facts, resource: str, device_id: str) -> bool:
-    if parse_id(facts, device_id):
-        return False
-    if resource in (facts.resources.hami.count, facts.resources.volcano.count):
-        return not vgpu.card_of_id(facts, device_id)
-    return facts.resources.is_gpu(resource) or device_id.startswith(("GPU-", "MIG-"))
-
-
-def _replica_counts(
-    facts: Facts, advertised: dict[Device, Replicas], held: Iterable[dict[Device, Replicas]]
-) -> dict[Device, int]:
-    """What the kubelet advertises is what is in effect, whatever a label or ConfigMap says."""
-    labels = facts.node_label("nvidia.com/gpu.replicas"), facts.node_label(gke.REPLICAS_LABEL)
-    labelled = max((int(each) for each in labels if each.isdecimal()), default=0)
-    counts: dict[Device, int] = {}
-    # An unhealthy or reconfigured device is not advertised, though pods still hold its replicas.
-    for devices in held:
-        for device, ids in devices.items():
-            for number in ids.values():
-                if number is not None:
-                    counts[device] = max(counts.get(device, labelled), number + 1)
-    for device, ids in advertised.items():
-        if count := sum(number is not None for number in ids.values()):
-            counts[device] = count
-    return counts
-
-
-def _allocation(
+def _add(
     facts: Facts,
+    found: Findings,
     pod: Pod,
     container: Container,
     device: Device,
-    ids: Replicas,
-    replicas: int,
+    held: _Held,
     ordinal: int,
-    is_mps: bool,
-) -> Allocation:
+) -> None:
     size, total = facts.size(device)
-    units = min(len(ids), replicas)
+    evidence = f"kubelet device IDs {', '.join(held.ids[:_IDS_SHOWN])}"
+    if len(held.ids) > _IDS_SHOWN:
+        evidence += f" and {len(held.ids) - _IDS_SHOWN} more"
+    if held.highest is None:
+        found.add(Allocation(pod.uid, container.name, device, size, total, evidence))
+        return
+    mode = found.sharing.setdefault(device.gpu_uuid, _mode(facts, held.resource))
+    uuid = device.mig_uuid or device.gpu_uuid
+    replicas = _replicas(facts, held, facts.replicas.get(pod.uid, {}).get(uuid, 0))
+    if not replicas:
+        doubt = Doubt(
+            f"holds replicas of {held.resource}, but nothing says what part of the device one is",
+            "restore the device plugin's sharing config, or recreate the pod",
+        )
+        found.doubt(pod, doubt, [device.gpu_uuid])
+        return
+    found.replicas.setdefault(pod.uid, {})[uuid] = replicas
+    units = len(held.ids)
     memory, compute_limit = total and total * units // replicas, None
-    if is_mps and None not in ids.values():
+    if mode == "mps":
         # GKE scales its limits by the replicas asked for; NVIDIA's daemon has one for everyone.
-        scale = units if next(iter(ids)).startswith("nvidia") else 1
+        scale = units if gke.is_name(held.name) else 1
         daemon_memory = total and total * scale // replicas // MIB * MIB
-        uuid = device.mig_uuid or device.gpu_uuid
         memory = mps.memory_limit(container.env, daemon_memory, ordinal, uuid)
         compute_limit = size * mps.compute_limit(container.env, 100 * scale // replicas)
-    evidence = f"kubelet device IDs {', '.join(ids)}"
-    return Allocation(
-        uid=pod.uid,
-        container=container.name,
-        device=device,
-        share=size * units / replicas,
-        memory=memory,
-        evidence=f"{evidence} ({units} of {replicas} replicas)" if replicas > 1 else evidence,
-        compute_limit=compute_limit,
-    )
+    if replicas > 1:
+        evidence += f" ({units} of {replicas} replicas)"
+    share = size * units / replicas
+    found.add(Allocation(pod.uid, container.name, device, share, memory, evidence, compute_limit))
+
+
+def _replicas(facts: Facts, held: _Held, granted: int) -> int:
+    """Into how many parts the device is divided for this holder, or 0 if nothing says.
+
+    A share never grows beyond what was granted. It does shrink when the kubelet advertises more
+    replicas, whatever a label or a ConfigMap says, since others can then be given the rest.
+    """
+    offers = advertised(facts)
+    own = [counts[held.name] for counts in offers.values() if counts[held.name]]
+    if len(own) > 1:  # under several resources, whose replicas need not be alike
+        return granted
+    # An unhealthy or reconfigured device is not advertised, though pods still hold its replicas.
+    siblings = set(offers.get(held.resource, Counter()).values())
+    labels = f"{held.resource.removesuffix('.shared')}.replicas", gke.REPLICAS_LABEL
+    labelled = (int(text) for text in map(facts.node_label, labels) if text.isdecimal())
+    hints = [*(siblings if len(siblings) == 1 else ()), *(n for n in labelled if n > 1)]
+    count = max((granted, *own)) or next(filter(None, hints), 0)
+    return count if count > (held.highest or 0) else 0

@@ -1,15 +1,19 @@
 """What every allocator is given, and where it puts what it finds."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gputally.model.allocation import Allocation, Sharing
+from gputally.model import total
+from gputally.model.allocation import Allocation, GrantedReplicas, Sharing
 from gputally.model.cluster import Cluster, Container, Grant, Pod
 from gputally.model.hardware import Card, Device, Instance
 from gputally.sharing.resources import Resources
+
+UNKNOWN_DEVICE = "unknown-device"
 
 
 @dataclass(frozen=True)
@@ -19,10 +23,12 @@ class Facts:
     resources: Resources = field(default_factory=Resources)
     # Where each pod's processes run, by UID. It settles only what the cluster leaves open.
     in_use: Mapping[str, frozenset[Device]] = field(default_factory=dict)
+    replicas: GrantedReplicas = field(default_factory=dict)  # as found earlier
 
     @cached_property
     def live_pods(self) -> list[Pod]:
-        return [pod for pod in self.cluster.pods.values() if pod.ended_at is None]
+        pods, missing = self.cluster.pods.values(), self.cluster.missing
+        return [pod for pod in pods if pod.ended_at is None and pod.uid not in missing]
 
     @cached_property
     def card_by_uuid(self) -> dict[str, Card]:
@@ -55,6 +61,9 @@ class Facts:
                 if container.name in grants.containers:
                     yield container, grants.containers[container.name]
 
+    def cards_in_use(self, pod: Pod) -> set[str]:
+        return {device.gpu_uuid for device in self.in_use.get(pod.uid, ())}
+
     def size(self, device: Device) -> tuple[float, int | None]:
         """The device's share of its card, and its memory."""
         card = self.card_by_uuid[device.gpu_uuid]
@@ -64,24 +73,52 @@ class Facts:
         return 1.0, card.memory_total
 
 
+class Doubt(NamedTuple):
+    """Something that was not understood. Pods with the same doubt share one problem."""
+
+    what: str  # completes a sentence whose subject is the pod
+    fix: str
+    code: str = "unresolved-pod"
+
+
+def unknown_device(name: str) -> Doubt:
+    return Doubt(
+        f"was given {name}, which the driver does not show to the agent",
+        "give the agent every card, and under MIG the right to monitor it; see docs/driver.md",
+        UNKNOWN_DEVICE,
+    )
+
+
 @dataclass
 class Findings:
     allocations: dict[tuple[str, str, Device], Allocation] = field(default_factory=dict)
     sharing: dict[str, Sharing] = field(default_factory=dict)  # by card UUID, where not exclusive
-    unresolved: set[str] = field(default_factory=set)  # pods that hold something unidentified
-    unlisted: set[tuple[str, str]] = field(default_factory=set)
+    hami_files: bool = False
+    replicas: GrantedReplicas = field(default_factory=dict)
+    # The (UID, container, resource) triples that an allocator has answered for.
+    understood: set[tuple[str, str, str]] = field(default_factory=set)
+    waiting: set[str] = field(default_factory=set)  # pods about which a source is yet to answer
+    doubts: dict[str, Doubt] = field(default_factory=dict)  # the first about each pod, by UID
+    doubtful_cards: set[str] = field(default_factory=set)
 
     def add(self, allocation: Allocation) -> None:
         """A second hold by the same container on the same device adds to the first."""
         key = allocation.uid, allocation.container, allocation.device
         if first := self.allocations.get(key):
+            limits = [held.compute_limit for held in (first, allocation) if held.share]
             allocation = replace(
                 first,
                 share=first.share + allocation.share,
-                memory=first.memory and allocation.memory and first.memory + allocation.memory,
+                memory=total((first.memory, allocation.memory)),
                 evidence=f"{first.evidence}; {allocation.evidence}",
+                compute_limit=total(limits) or None,
             )
         self.allocations[key] = allocation
+
+    def doubt(self, pod: Pod, doubt: Doubt, cards: Iterable[str]) -> None:
+        """Leave the pod unresolved. `cards` are the UUIDs of those that it may hold."""
+        self.doubts.setdefault(pod.uid, doubt)
+        self.doubtful_cards.update(cards)
 
     def pick_instance(
         self, facts: Facts, pod: Pod, card: Card, candidates: Sequence[Instance]

@@ -52,6 +52,7 @@ def registered(facts: Facts) -> list[Registered]:
 
 def allocate(facts: Facts, found: Findings) -> None:
     dialect = vgpu.Dialect(
+        setting="hami",
         names=facts.resources.hami,
         annotations=ANNOTATIONS,
         registered_memory={each.id: each.devmem for each in registered(facts)},

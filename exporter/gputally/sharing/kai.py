@@ -1,12 +1,13 @@
 """KAI's fractions. A reservation pod holds the card for the pods of its group, and pays nothing."""
 
 import contextlib
+import math
 
 from gputally.model import MIB
 from gputally.model.allocation import Allocation
 from gputally.model.cluster import Pod
 from gputally.model.hardware import Card, Device
-from gputally.sharing.facts import Facts, Findings
+from gputally.sharing.facts import Doubt, Facts, Findings
 
 FRACTION = "gpu-fraction"
 MEMORY = "gpu-memory"
@@ -15,6 +16,10 @@ ANNOTATIONS = (FRACTION, MEMORY, CONTAINER)
 GROUP_LABEL = "runai-gpu-group"
 RESERVED_CARD = "run.ai/reserve_for_gpu_index"  # holds a UUID
 _NAMESPACES = ("kai-resource-reservation", "runai-reservation")
+_NO_FRACTION = Doubt(
+    f"has a {GROUP_LABEL} with no reservation pod here, or no valid {FRACTION} or {MEMORY}",
+    f"recreate the pod through KAI, whose reservation pods must run in {_NAMESPACES[0]}",
+)
 
 
 def allocate(facts: Facts, found: Findings) -> None:
@@ -26,12 +31,12 @@ def allocate(facts: Facts, found: Findings) -> None:
         uuid = held[0][2].gpu_uuid if held else pod.annotations.get(RESERVED_CARD, "")
         for key in held:
             del found.allocations[key]
-        found.unresolved.add(pod.uid)
+        found.waiting.add(pod.uid)  # it holds the card for others, so it is never judged
         if card := facts.card_by_uuid.get(uuid):
             cards[pod.labels.get(GROUP_LABEL, "")] = card
             if pod.ended_at is None:
                 found.sharing[uuid] = "kai"
-    for pod in facts.live_pods if reserved else ():  # anyone can write KAI's annotations
+    for pod in facts.live_pods if reserved else ():
         groups = {
             group
             for key, group in pod.labels.items()
@@ -45,19 +50,29 @@ def allocate(facts: Facts, found: Findings) -> None:
                 found.add(allocation)
                 found.sharing[card.uuid] = "kai"
             else:
-                found.unresolved.add(pod.uid)
+                found.doubt(pod, _NO_FRACTION, [card.uuid] if card else facts.cards_in_use(pod))
 
 
 def _allocation(pod: Pod, card: Card, group: str) -> Allocation | None:
-    key = FRACTION if FRACTION in pod.annotations else MEMORY
-    total, fraction = card.memory_total, 0.0
-    with contextlib.suppress(ValueError):
-        amount = float(pod.annotations[key])
-        fraction = amount if key == FRACTION else amount * MIB / total if total else 0
-    names = [each.name for each in pod.containers if each.name == pod.annotations.get(CONTAINER)]
-    names += (each.name for each in pod.containers if each.kind == "regular")
+    total = card.memory_total
+    # KAI admits only one of the two. If a pod has added the other since, the larger holds.
+    fraction, amount, key = max(
+        (_number(pod, FRACTION), _number(pod, FRACTION), FRACTION),
+        (_number(pod, MEMORY) * MIB / total if total else 0, _number(pod, MEMORY), MEMORY),
+    )
+    named = pod.annotations.get(CONTAINER)
+    names = [container.name for container in pod.containers if container.name == named]
+    names += (container.name for container in pod.containers if container.kind == "regular")
     if not (0 < fraction <= 1 and names):
         return None
     evidence = f"annotation {key}: {amount:g}, in GPU group {group}"
     memory = total and round(total * fraction)
     return Allocation(pod.uid, names[0], Device(card.uuid), fraction, memory, evidence)
+
+
+def _number(pod: Pod, key: str) -> float:
+    """0 if the annotation is missing or no number."""
+    with contextlib.suppress(KeyError, ValueError):
+        if math.isfinite(number := float(pod.annotations[key])):
+            return number
+    return 0

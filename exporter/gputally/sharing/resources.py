@@ -1,6 +1,12 @@
 """The names under which pods ask for GPUs. This is the `resources` section of the config."""
 
+import re
+
 import msgspec
+from msgspec.structs import astuple
+
+_GPU_WORD = re.compile(r"gpu|cuda|(^|/)mig-", re.IGNORECASE)
+_OTHER_VENDOR = re.compile(r"(^|\.)(amd|intel)\.com(/|$)")
 
 
 class _Section(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -29,14 +35,25 @@ class VolcanoResources(VgpuResources, frozen=True):
 
 
 class Resources(_Section, frozen=True):
-    gpu: tuple[str, ...] = ()  # device plugin resources outside nvidia.com/
+    gpu: tuple[str, ...] = ()  # GPU resources whose names do not say so
     hami: HamiResources = HamiResources()
     volcano: VolcanoResources = VolcanoResources()
+    ignore: tuple[str, ...] = ()  # resources and DRA drivers that only sound like GPUs
 
     def is_gpu(self, name: str) -> bool:
+        """Whether a device plugin hands out NVIDIA's cards under this name."""
         return name.startswith(("nvidia.com/gpu", "nvidia.com/mig-")) or name in self.gpu
+
+    def sounds_like_gpu(self, name: str) -> bool:
+        """Whether a resource or a DRA driver of this name may be any vendor's GPU, or a part."""
+        known = *self.gpu, *astuple(self.hami), *astuple(self.volcano)
+        return name not in self.ignore and (name in known or bool(_GPU_WORD.search(name)))
 
     @property
     def per_unit(self) -> frozenset[str]:
         """Resources with one device ID for each MiB or percent. The IDs say nothing."""
         return frozenset({self.volcano.memory, self.volcano.cores})
+
+
+def is_another_vendors(name: str) -> bool:
+    return bool(_OTHER_VENDOR.search(name))

@@ -7,11 +7,13 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from msgspec.structs import astuple, replace
+
 from gputally.model import MIB
 from gputally.model.allocation import Allocation
 from gputally.model.cluster import Container, Pod
 from gputally.model.hardware import Card, Device, Instance
-from gputally.sharing.facts import Facts, Findings
+from gputally.sharing.facts import Doubt, Facts, Findings, unknown_device
 from gputally.sharing.resources import VgpuResources
 
 _ID = re.compile(r"(GPU-.+)-[0-9]+")
@@ -29,6 +31,7 @@ class Entry(NamedTuple):
 
 
 class Dialect(NamedTuple):
+    setting: str  # its section of the config's `resources`
     names: VgpuResources
     annotations: Sequence[str]
     registered_memory: dict[str, int]  # by card UUID, in the annotation's units
@@ -64,39 +67,79 @@ def parse_slots(annotation: str) -> list[list[Entry]] | None:
 
 def allocate(facts: Facts, found: Findings, dialect: Dialect) -> None:
     # The kubelet's IDs tell whether this allocator runs here; a node's annotation can be left over.
-    if (allocatable := facts.cluster.allocatable) is None:
-        managed = set(dialect.registered_memory)
-    else:
-        managed = {card.uuid for card in _cards(facts, allocatable.get(dialect.names.count, ()))}
-    for pod in facts.live_pods:
-        granted = {
-            container.name: grant.device_ids[dialect.names.count]
-            for container, grant in facts.grants(pod)
-            if dialect.names.count in grant.device_ids
-        }
-        hints = {name: _cards(facts, ids) for name, ids in granted.items()}
-        if any(hints.values()) or (managed and not granted and pod.admitted):
-            for allocation in _allocations(facts, found, dialect, pod, hints):
-                found.add(allocation)
-                managed.add(allocation.device.gpu_uuid)
+    allocatable, managed = facts.cluster.allocatable, set[str]()
+    for names in _resource_names(facts, dialect):
+        if allocatable is None:
+            managed.update(dialect.registered_memory)
+        else:
+            managed.update(card.uuid for card in _cards(facts, allocatable.get(names.count, ())))
+        for pod in facts.live_pods:
+            granted = {
+                container.name: grant.device_ids[names.count]
+                for container, grant in facts.grants(pod)
+                if names.count in grant.device_ids
+            }
+            hints = {name: _cards(facts, ids) for name, ids in granted.items()}
+            is_ours = any(hints.values()) or (managed and not granted and pod.admitted)
+            if is_ours and not pod.provisional:
+                for allocation in _allocations(facts, found, dialect, names, pod, hints):
+                    found.add(allocation)
+                    managed.add(allocation.device.gpu_uuid)
     found.sharing.update(dict.fromkeys(managed, "hami"))
+    found.hami_files |= bool(managed)
+
+
+def _resource_names(facts: Facts, dialect: Dialect) -> list[VgpuResources]:
+    """The configured names, and the same with each other resource that this plugin serves."""
+    served = dict(facts.cluster.allocatable or {}) if dialect.registered_memory else {}
+    for pod in facts.live_pods:
+        if dialect.registered_memory or not pod.annotations.keys().isdisjoint(dialect.annotations):
+            for _, grant in facts.grants(pod):
+                served |= grant.device_ids
+    configured = facts.resources.hami.count, facts.resources.volcano.count
+    renamed = (name for name, ids in served.items() if _cards(facts, ids[:1]))
+    others = [replace(dialect.names, count=name) for name in renamed if name not in configured]
+    return [dialect.names, *others]
 
 
 def _cards(facts: Facts, ids: Sequence[str]) -> list[Card]:
-    return [card for each in ids if (card := card_of_id(facts, each))]
+    return [card for device_id in ids if (card := card_of_id(facts, device_id))]
 
 
 def _allocations(
-    facts: Facts, found: Findings, dialect: Dialect, pod: Pod, hints: dict[str, list[Card]]
+    facts: Facts,
+    found: Findings,
+    dialect: Dialect,
+    names: VgpuResources,
+    pod: Pod,
+    hints: dict[str, list[Card]],
 ) -> Iterator[Allocation]:
-    names = dialect.names
-    wanted = {names.count, names.memory, names.memory_percentage, names.cores}
-    asking = [each for each in pod.containers if wanted & each.limits.keys() or each.name in hints]
-    key = next((each for each in dialect.annotations if each in pod.annotations), "")
+    """`hints` are the cards of each container's device IDs."""
+    renamed = names != dialect.names  # then the names of its other limits are not known
+    wanted = {names.count} if renamed else set(astuple(names))
+    asking = [
+        container
+        for container in pod.containers
+        if (wanted & container.limits.keys() or container.name in hints)
+        and (pod.uid, container.name, names.count) not in found.understood
+    ]
+    if not hints and not any(names.count in container.limits for container in asking):
+        return
+    key = next((key for key in dialect.annotations if key in pod.annotations), "")
     paired = _pair(facts, asking, parse_slots(pod.annotations.get(key, "")), names)
-    if not paired and (hints or any(each.kind == "init" for each in asking)):
-        found.unresolved.add(pod.uid)  # its cards are a guess, so no use can be called wrong
+    if not paired:
+        sized = any((wanted - {names.count}) & container.limits.keys() for container in asking)
+        if renamed or not hints or not (sized or key or dialect.registered_memory):
+            return  # nothing says how much it holds
+        doubt = Doubt(
+            f"has no valid {dialect.annotations[0]}, so its limits count, on the likeliest card",
+            f"recreate the pod through its scheduler, and check resources.{dialect.setting}",
+        )
+        found.doubt(pod, doubt, facts.card_by_uuid)
     for slot, container in enumerate(asking):
+        if container.name in paired or container.name in hints:
+            resources = (names.count, *container.limits)
+            found.understood.update((pod.uid, container.name, name) for name in resources)
         if container.completed or (paired and container.name not in paired):
             continue
         guess = _guess(facts, pod, hints.get(container.name, []))
@@ -124,7 +167,8 @@ def _allocations(
             elif device := _instance(facts, found, dialect, pod, card, entry, memory or 0):
                 yield Allocation(pod.uid, container.name, device, *facts.size(device), evidence)
             else:
-                found.unresolved.add(pod.uid)
+                doubt = unknown_device(f"a MIG instance of GPU {card.index}")
+                found.doubt(pod, doubt, [card.uuid])
 
 
 def _pair(
@@ -145,7 +189,7 @@ def _pair(
 
 def _guess(facts: Facts, pod: Pod, hints: list[Card]) -> list[Entry]:
     """As many cards as the kubelet gave IDs: those that the pod runs on, then those IDs' own."""
-    running = sorted({device.gpu_uuid for device in facts.in_use.get(pod.uid, ())})
+    running = sorted(facts.cards_in_use(pod))
     uuids = [*running, *(card.uuid for card in (*hints, *facts.cards))]
     return [Entry(uuid) for uuid in list(dict.fromkeys(uuids))[: len(hints)]]
 

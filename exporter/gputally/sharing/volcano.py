@@ -9,7 +9,6 @@ from gputally.sharing import vgpu
 from gputally.sharing.facts import Facts, Findings
 
 ANNOTATIONS = ("volcano.sh/vgpu-ids-new",)
-_GPU_SHARE = frozenset({"volcano.sh/gpu-memory", "volcano.sh/gpu-number"})
 
 
 class Registered(NamedTuple):
@@ -39,14 +38,9 @@ def allocate(facts: Facts, found: Findings) -> None:
         units = memory.get(card.uuid)
         return max(1, round((card.memory_total or 0) / MIB / units)) if units else 1
 
-    dialect = vgpu.Dialect(facts.resources.volcano, ANNOTATIONS, memory, factor, _directories)
+    names = facts.resources.volcano
+    dialect = vgpu.Dialect("volcano", names, ANNOTATIONS, memory, factor, _directories)
     vgpu.allocate(facts, found, dialect)
-    # The older gpu-share is not decoded, but its pods were given a card.
-    found.unresolved.update(
-        pod.uid
-        for pod in facts.live_pods
-        if any(_GPU_SHARE & grant.device_ids.keys() for _, grant in facts.grants(pod))
-    )
 
 
 def _directories(pod: Pod, container: Container, slot: int) -> tuple[str, ...]:

@@ -66,9 +66,10 @@ class MpsDaemon:
 
     SERVER_BYTES = 28 * MIB
 
-    def __init__(self, node: SimNode, *, on_host: bool = False) -> None:
+    def __init__(self, node: SimNode, *, on_host: bool = False, host_pid: bool = True) -> None:
+        """The plugin's chart gives the pod hostPID from 0.18, and only by default."""
         self._node = node
-        daemon = SimPod("gpu-operator", "mps-control-daemon-x7k2p", host_pid=True)
+        daemon = SimPod("gpu-operator", "mps-control-daemon-x7k2p", host_pid=host_pid)
         self._pod = None if on_host else node.put_pod(daemon)
         self._servers: dict[str, SimProcess] = {}
 
@@ -86,12 +87,10 @@ class MpsDaemon:
 class Hami:
     """HAMi 2.9 in hami-core mode."""
 
-    RESOURCE = "nvidia.com/gpu"
-
-    def __init__(self, node: SimNode, split: int = 10) -> None:
-        self._node = node
+    def __init__(self, node: SimNode, split: int = 10, resource: str = "nvidia.com/gpu") -> None:
+        self._node, self._resource = node, resource
         node.allocatable.clear()
-        node.allocatable[self.RESOURCE] = [
+        node.allocatable[self._resource] = [
             f"{c.uuid}-{n}" for c in node.cards for n in range(split)
         ]
         node.annotations["hami.io/node-nvidia-register"] = json.dumps(
@@ -107,7 +106,7 @@ class Hami:
 
     def give(self, pod: SimPod, card: SimCard, mib: int, cores: int = 0) -> SimPod:
         # The kubelet hands out the first free ID, whichever card the scheduler chose.
-        _grant(pod.main, self.RESOURCE, _free_id(self._node, pod, self.RESOURCE, ""))
+        _grant(pod.main, self._resource, _free_id(self._node, pod, self._resource, ""))
         pod.main.limits["nvidia.com/gpumem"] = mib
         if cores:
             pod.main.limits["nvidia.com/gpucores"] = cores
@@ -116,4 +115,53 @@ class Hami:
         slot = "".join(f"{each.card.uuid},NVIDIA,{mib},{cores}:" for each in pod.main.holds)
         slots = (slot if each is pod.main else "" for each in pod.containers)
         pod.annotations["hami.io/vgpu-devices-allocated"] = ";".join(slots) + ";"
+        return self._node.put_pod(pod)
+
+
+class Volcano:
+    """Volcano's vGPU, with a gpuMemoryFactor of 10."""
+
+    _COUNT = "volcano.sh/vgpu-number"
+
+    def __init__(self, node: SimNode) -> None:
+        self._node = node
+        node.allocatable.clear()
+        node.allocatable[self._COUNT] = [f"{c.uuid}-{n}" for c in node.cards for n in range(10)]
+        node.annotations["volcano.sh/node-vgpu-register"] = "".join(
+            f"{card.uuid},10,{(card.memory or 0) // MIB // 10},NVIDIA-{card.model},true,hami-core:"
+            for card in node.cards
+        )
+        node.publish()
+
+    def give(self, pod: SimPod, card: SimCard, mib: int, cores: int = 0) -> SimPod:
+        units = mib // 10
+        _grant(pod.main, self._COUNT, _free_id(self._node, pod, self._COUNT, ""))
+        pod.main.limits["volcano.sh/vgpu-memory"] = units
+        if cores:
+            pod.main.limits["volcano.sh/vgpu-cores"] = cores
+        memory = units * 10 * MIB
+        share = max(memory / (card.memory or 1), cores / 100)
+        pod.main.holds.append(Hold(card, None, share, memory, cores / 100 or None))
+        pod.annotations["volcano.sh/vgpu-ids-new"] = f"{card.uuid},NVIDIA,{units},{cores}:"
+        return self._node.put_pod(pod)
+
+
+class Kai:
+    """KAI's fractions. A reservation pod takes each card from NVIDIA's plugin."""
+
+    def __init__(self, node: SimNode) -> None:
+        self._node, self._plugin = node, DevicePlugin(node)
+        self._reservations: dict[str, SimPod] = {}
+
+    def give(self, pod: SimPod, card: SimCard, mib: int) -> SimPod:
+        group = {"runai-gpu-group": f"group-{card.minor}"}
+        if self._reservations.get(card.uuid) not in self._node.pods:
+            name = f"gpu-reservation-{self._node.name}-{pod.uid[:5]}"
+            reservation = SimPod("kai-resource-reservation", name, labels=dict(group))
+            reservation.annotations["run.ai/reserve_for_gpu_index"] = card.uuid
+            self._reservations[card.uuid] = self._plugin.give(reservation, card)
+            reservation.main.holds.clear()  # it holds the card for others
+        pod.labels |= group
+        pod.annotations |= {"gpu-memory": str(mib), "received-resource-type": "Fraction"}
+        pod.main.holds.append(Hold(card, None, mib * MIB / (card.memory or 1), mib * MIB))
         return self._node.put_pod(pod)

@@ -60,27 +60,30 @@ class SimKubelet:
         return grpc.unary_unary_rpc_method_handler(handle)
 
     def _list(self) -> bytes:
-        reply = pb.ListResponse()
-        for pod in self._pods():
-            if not pod.listed:
-                continue
-            entry = reply.pod_resources.add(name=pod.name, namespace=pod.namespace)
-            for each in pod.containers:
-                if each.kind == "init":
-                    continue
-                container = entry.containers.add(name=each.name, devices=_devices(each.device_ids))
-                for claim, device in each.claims:
-                    resource = pb.ClaimResource(driver_name="gpu.nvidia.com", device_name=device)
-                    container.dynamic_resources.add(
-                        claim_name=claim, claim_namespace=pod.namespace, claim_resources=[resource]
-                    )
-        return reply.SerializeToString()
+        return listing(self._pods()).SerializeToString()
 
     def _list_allocatable(self) -> bytes:
-        return pb.AllocatableResponse(devices=_devices(self._allocatable)).SerializeToString()
+        return pb.AllocatableResponse(devices=devices(self._allocatable)).SerializeToString()
 
 
-def _devices(ids: Mapping[str, list[str]]) -> list[pb.Devices]:
+def listing(pods: Iterable[SimPod]) -> pb.ListResponse:
+    reply = pb.ListResponse()
+    for pod in (pod for pod in pods if pod.listed):
+        entry = reply.pod_resources.add(name=pod.name, namespace=pod.namespace)
+        for own in (own for own in pod.containers if own.kind != "init"):
+            container = entry.containers.add(name=own.name)
+            if pod.ended_at is not None:  # each call first takes back a finished pod's devices
+                continue
+            container.devices.extend(devices(own.device_ids))
+            for claim, device in own.claims if pod.claims_listed else ():
+                resource = pb.ClaimResource(driver_name="gpu.nvidia.com", device_name=device)
+                container.dynamic_resources.add(
+                    claim_name=claim, claim_namespace=pod.namespace, claim_resources=[resource]
+                )
+    return reply
+
+
+def devices(ids: Mapping[str, list[str]]) -> list[pb.Devices]:
     entries = [
         pb.Devices(resource_name=resource, device_ids=[device_id])
         for resource, each in list(ids.items())

@@ -100,6 +100,9 @@ class SimNode:
         self.driver.save(self.driver_file)
         if self.hami_root:
             self._write_hami_caches(self.hami_root)
+        self.publish_node()
+
+    def publish_node(self) -> None:
         metadata = {"name": self.name, "labels": self.labels, "annotations": self.annotations}
         counts = {resource: str(len(ids)) for resource, ids in self.allocatable.items()}
         manifest = {"metadata": metadata, "status": {"allocatable": counts}}
@@ -115,7 +118,7 @@ class SimNode:
         return pod
 
     def finish_pod(self, pod: SimPod) -> None:
-        """The object stays, and the kubelet goes on listing it, as it does up to 1.33."""
+        """The object stays, and the kubelet lists it without its devices, as it does up to 1.33."""
         self._stop_all(pod)
         pod.phase, pod.ended_at = "Succeeded", time.time()
         self.put_pod(pod)
@@ -147,13 +150,8 @@ class SimNode:
             pid or next(self._pids), memory, busy, instance.uuid if instance else ""
         )
         running = Running(process, card or self.cards[0], pod, container)
-        directory = self.proc_root / str(process.pid)
-        if not directory.exists():
-            own_cgroup = pod.cgroup(container) if pod and container else HOST_CGROUP
-            directory.mkdir()
-            (directory / "cgroup").write_text(cgroup or own_cgroup)
-            (directory / "comm").write_text(name[:15] + "\n")
-            (directory / "status").write_text(f"NSpid:\t{process.pid}\t{running.inner_pid}\n")
+        own_cgroup = pod.cgroup(container) if pod and container else HOST_CGROUP
+        self.show_process(running, name, cgroup or own_cgroup)
         running.card.processes.append(process)
         self.running.append(running)
         return process
@@ -162,9 +160,20 @@ class SimNode:
         running = next(each for each in self.running if each.process is process)
         self.running.remove(running)
         running.card.processes.remove(process)
+        self.hide_process(process.pid)
+
+    def show_process(self, running: Running, name: str, cgroup: str) -> None:
+        pid = running.process.pid
+        if not (directory := self.proc_root / str(pid)).exists():
+            directory.mkdir()
+            (directory / "cgroup").write_text(cgroup)
+            (directory / "comm").write_text(name[:15] + "\n")
+            (directory / "status").write_text(f"NSpid:\t{pid}\t{running.inner_pid}\n")
+
+    def hide_process(self, pid: int) -> None:
         self.driver.save(self.driver_file)
-        if all(each.process.pid != process.pid for each in self.running):
-            shutil.rmtree(self.proc_root / str(process.pid))
+        if all(running.process.pid != pid for running in self.running):
+            shutil.rmtree(self.proc_root / str(pid))
 
     def _stop_all(self, pod: SimPod) -> None:
         for each in [each for each in self.running if each.pod is pod]:

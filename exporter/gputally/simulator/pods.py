@@ -47,6 +47,7 @@ class SimPod:
     started_at: float | None = field(default_factory=time.time)  # None until it is admitted
     ended_at: float | None = None
     listed: bool = True  # by the kubelet
+    claims_listed: bool = True  # which it does from Kubernetes 1.34, once they are prepared
 
     @property
     def main(self) -> SimContainer:
@@ -80,6 +81,11 @@ class SimPod:
         status: dict[str, Any] = {"phase": self.phase}
         if self.started_at is not None:
             status["startTime"] = _timestamp(self.started_at)
+        # Each claim is made from a template, so that only the status has its name.
+        claims = dict.fromkeys(name for each in self.containers for name, _ in each.claims)
+        status["resourceClaimStatuses"] = [
+            {"name": _alias(name), "resourceClaimName": name} for name in claims
+        ]
         if self.phase != "Pending":
             status["initContainerStatuses"] = [self._status(each) for each in first]
             status["containerStatuses"] = [self._status(each) for each in regular]
@@ -90,6 +96,9 @@ class SimPod:
             "spec": {
                 "nodeName": node,
                 "hostPID": self.host_pid,
+                "resourceClaims": [
+                    {"name": _alias(name), "resourceClaimTemplateName": "gpu"} for name in claims
+                ],
                 "initContainers": [_spec(each) for each in first],
                 "containers": [_spec(each) for each in regular],
             },
@@ -121,9 +130,16 @@ def _spec(container: SimContainer) -> dict[str, Any]:
         "name": container.name,
         "image": "simulated",
         "env": [{"name": name, "value": value} for name, value in container.env.items()],
-        "resources": {"limits": limits},
+        "resources": {
+            "limits": limits,
+            "claims": [{"name": _alias(name)} for name in dict(container.claims)],
+        },
         **({"restartPolicy": "Always"} if container.kind == "sidecar" else {}),
     }
+
+
+def _alias(claim: str) -> str:
+    return f"gpu-{hashlib.sha256(claim.encode()).hexdigest()[:6]}"
 
 
 def _timestamp(seconds: float) -> str:

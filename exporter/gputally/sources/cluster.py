@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Callable, Set
 from pathlib import Path
 
-from gputally.model.cluster import Cluster
+from gputally.model.cluster import Cluster, Container, Pod, PodGrants, provisional_uid
 from gputally.sources.kubelet.source import Kubelet
 from gputally.sources.kubernetes.credentials import Endpoint
-from gputally.sources.kubernetes.pods import Interest
+from gputally.sources.kubernetes.pod_record import Interest
 from gputally.sources.kubernetes.source import ApiServer
 
 
@@ -38,12 +38,22 @@ class ClusterSource:
             ignored_resources=ignored_resources,
             retry_seconds=retry_seconds,
             pods=lambda: self.api.pods.pods,
-            changed=self._kubelet_changed,
+            pods_current=lambda: self.api.pods_current,
+            changed=self._invalidate,
         )
 
     @property
     def tried(self) -> bool:
-        return self.api.tried and self.kubelet.health.tried
+        """Nothing is missing just for being early."""
+        joined = self.kubelet.caught_up or not self.api.pods_current
+        return self.api.tried and self.kubelet.health.tried and joined
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether both sources answer, and the API server has told of every holder."""
+        api, kubelet = self.api, self.kubelet
+        answering = api.pods_current and api.pods_understood and kubelet.health.up
+        return answering and not kubelet.strangers()
 
     async def run(self) -> None:
         await asyncio.gather(self.api.run(), self.kubelet.run())
@@ -56,17 +66,45 @@ class ClusterSource:
     def view(self) -> Cluster:
         """The same object for as long as nothing changes."""
         if self._view is None:
+            # Held back until then, or a pod could show under the wrong tenant for a moment.
+            pods, grants = self._pods_and_grants() if self.api.tried else ({}, {})
             self._view = Cluster(
                 node=self.api.node,
-                # Held back until then, or a pod could show under the wrong tenant for a moment.
-                pods=dict(self.api.pods.pods) if self.api.tried else {},
+                pods=pods,
                 namespaces=self.api.namespaces,
                 allocatable=self.kubelet.allocatable,
-                grants=self.kubelet.grants,
-                dra_uuids=self.api.dra_uuids,
-                claims=dict(self.api.claims),
+                grants=grants,
+                missing=self.kubelet.joined.missing,
+                offered=self.api.offered,
+                claims=self.api.claims,
+            )
+            self.api.want_claims(
+                {
+                    (pod.uid, name): pod.namespace
+                    for pod in pods.values()
+                    if pod.ended_at is None
+                    for name in self._view.claim_names(pod)
+                }
             )
         return self._view
+
+    def _pods_and_grants(self) -> tuple[dict[str, Pod], dict[str, PodGrants]]:
+        """The API server's pods, and a provisional one for each that only the kubelet knows."""
+        pods, grants = dict(self.api.pods.pods), dict(self.kubelet.joined.grants)
+        awaiting = {
+            (pod.namespace, pod.name): uid
+            for uid, pod in pods.items()
+            if pod.ended_at is None and not (uid in grants and grants[uid].final)
+        }
+        overdue = self.kubelet.strangers()
+        for name, containers in self.kubelet.joined.strangers.items():
+            if name in awaiting:  # told of since the kubelet's answer, which is being asked again
+                grants[awaiting[name]] = PodGrants(containers, final=False)
+            elif name in overdue:
+                uid = provisional_uid(*name)
+                pods[uid] = Pod(uid, *name, tuple(map(Container, containers)), admitted=True)
+                grants[uid] = PodGrants(containers, final=False)
+        return pods, grants
 
     def _invalidate(self) -> None:
         self._view = None
@@ -79,14 +117,3 @@ class ClusterSource:
     def _node_changed(self) -> None:
         self._invalidate()
         self.kubelet.devices_changed()
-
-    def _kubelet_changed(self) -> None:
-        self._invalidate()
-        pods = self.api.pods.pods
-        self.api.want_claims(
-            claimed
-            for uid, grants in self.kubelet.grants.items()
-            if uid in pods and pods[uid].ended_at is None
-            for grant in grants.containers.values()
-            for claimed in grant.claimed
-        )

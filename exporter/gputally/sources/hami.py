@@ -11,7 +11,7 @@ from pathlib import Path
 
 from gputally.model.hardware import HamiSlot
 from gputally.sources import hami_region
-from gputally.sources.health import Health
+from gputally.sources.health import NO_HAMI_DIRECTORY, Health
 
 ROOTS = ("usr/local/vgpu/containers", "usr/local/vgpu/vgpu/containers", "tmp/vgpu/containers")
 MAX_DIRECTORY_ENTRIES = 64
@@ -38,7 +38,7 @@ class HamiCaches:
                     self.health.fail("reading the cache files is slow; check the node's disk")
                 self.slots, problem = await reading
                 if problem:
-                    self.health.fail(problem)
+                    self.health.fail(problem, code=NO_HAMI_DIRECTORY)
                 else:
                     self.health.ok()
             await asyncio.sleep(self._period if self.in_use else min(self._period, 1))

@@ -13,8 +13,6 @@ from gputally.sources.kubernetes.credentials import is_in_a_pod
 _INNER_PID = re.compile(r"^NSpid:.*\t(\d+)$", re.MULTILINE)
 _MAX_CGROUP_SHOWN = 512
 
-NO_HOST_PIDS = "the agent cannot see the node's processes; run its pod with hostPID: true"
-
 
 class ProcessTable:
     def __init__(self, root: Path) -> None:

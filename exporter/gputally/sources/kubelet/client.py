@@ -9,19 +9,22 @@ from typing import TypeVar
 import grpc
 from google.protobuf.message import DecodeError, Message
 
-from gputally.model.cluster import ClaimedDevice, Grant
+from gputally.model.cluster import Grant
+from gputally.sources.health import NO_KUBELET_SOCKET
 from gputally.sources.kubelet import podresources_pb2 as pb
+from gputally.sources.kubelet.grants import Listing
 
 MAX_REPLY_BYTES = 64 * 2**20  # Volcano lists one ID for each MiB
 TIMEOUT_SECONDS = 5
 _RATE_LIMIT_WAITS = (0.02, 0.05, 0.1, 0.2, 0.4, 0.8)  # the limit is shared with other clients
 
 Reply = TypeVar("Reply", bound=Message)
-Listing = list[tuple[tuple[str, str], dict[str, Grant]]]  # (namespace, name), grants by container
 
 
 class KubeletError(Exception):
-    pass
+    def __init__(self, message: str, code: str = "") -> None:
+        super().__init__(message)
+        self.code = code
 
 
 class KubeletClient:
@@ -35,7 +38,7 @@ class KubeletClient:
             (
                 (pod.namespace, pod.name),
                 {
-                    each.name: Grant(self._device_ids(each.devices), _claimed(each))
+                    each.name: Grant(self._device_ids(each.devices), _claims(each))
                     for each in pod.containers
                     if each.devices or each.dynamic_resources
                 },
@@ -71,32 +74,36 @@ class KubeletClient:
                     reply.MergeFromString(call(b"", timeout=TIMEOUT_SECONDS))
                     break
                 except DecodeError as error:
-                    raise KubeletError(f"{self._socket} is not a kubelet; {_FIX}") from error
+                    raise _no_socket(f"{self._socket} is not a kubelet") from error
                 except grpc.RpcError as error:
                     if error.code() == grpc.StatusCode.UNIMPLEMENTED and method != "List":
                         break  # before Kubernetes 1.21
-                    if wait is None or "rate limit" not in (error.details() or ""):
-                        raise KubeletError(self._describe(error)) from error
+                    if wait is None or not _is_rate_limit(error):
+                        raise self._describe(error) from error
                     time.sleep(wait)
         return reply
 
-    def _describe(self, error: grpc.RpcError) -> str:
-        if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
-            if "rate limit" in (error.details() or ""):
-                return "the kubelet keeps rate-limiting; find the client that floods its socket"
-            return "the kubelet's reply is over 64 MiB; raise Volcano's gpuMemoryFactor"
+    def _describe(self, error: grpc.RpcError) -> KubeletError:
         if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
-            return f"no answer on {self._socket} in {TIMEOUT_SECONDS} s; check the kubelet"
-        return f"cannot use {self._socket} ({error.code().name}); {_FIX}"
+            message = f"no answer on {self._socket} in {TIMEOUT_SECONDS} s; check the kubelet"
+        elif error.code() != grpc.StatusCode.RESOURCE_EXHAUSTED:
+            return _no_socket(f"cannot use {self._socket} ({error.code().name})")
+        elif _is_rate_limit(error):
+            message = "the kubelet keeps rate-limiting; find the client that floods its socket"
+        else:
+            message = "the kubelet's reply is over 64 MiB; raise Volcano's gpuMemoryFactor"
+        return KubeletError(message)
 
 
-_FIX = "run as root, mount the kubelet's pod-resources directory and check --kubelet-socket"
+def _is_rate_limit(error: grpc.RpcError) -> bool:
+    """gRPC gives an oversized reply the same status, so only the kubelet's text tells."""
+    return "rate limit" in (error.details() or "")
 
 
-def _claimed(container: pb.Container) -> tuple[ClaimedDevice, ...]:
-    devices = {
-        (claim.claim_namespace, claim.claim_name, each.driver_name, each.device_name)
-        for claim in container.dynamic_resources
-        for each in claim.claim_resources
-    }
-    return tuple(ClaimedDevice(*fields) for fields in sorted(devices))
+def _no_socket(message: str) -> KubeletError:
+    fix = "run as root, mount the kubelet's pod-resources directory and check --kubelet-socket"
+    return KubeletError(f"{message}; {fix}", NO_KUBELET_SOCKET)
+
+
+def _claims(container: pb.Container) -> tuple[str, ...]:
+    return tuple(sorted({claim.claim_name for claim in container.dynamic_resources}))

@@ -45,8 +45,14 @@ class Variable(Part, frozen=True):
     value: str = ""
 
 
+class ContainerClaim(Part, frozen=True):
+    name: str
+    request: str = ""
+
+
 class Resources(Part, frozen=True):
     limits: dict[str, str | int | float] = {}
+    claims: list[ContainerClaim] = []
 
 
 class ContainerSpec(Part, frozen=True):
@@ -56,11 +62,18 @@ class ContainerSpec(Part, frozen=True):
     resources: Resources = field(default_factory=Resources)
 
 
+class PodClaim(Part, frozen=True):
+    """In a pod's spec, or in its status if the claim was made from a template."""
+
+    name: str
+    resource_claim_name: str = ""
+
+
 class PodSpec(Part, frozen=True):
-    containers: list[ContainerSpec] | None = None  # null in a bookmark
+    containers: list[ContainerSpec] | None = None
     init_containers: list[ContainerSpec] = []
     ephemeral_containers: list[ContainerSpec] = []
-    host_pid: bool = field(name="hostPID", default=False)
+    resource_claims: list[PodClaim] = []
 
 
 class Terminated(Part, frozen=True):
@@ -80,12 +93,29 @@ class ContainerStatus(Part, frozen=True):
     last_state: State = field(default_factory=State)
 
 
+class RequestMapping(Part, frozen=True):
+    container_name: str = ""
+    resource_name: str = ""
+    request_name: str = ""
+
+
+class ExtendedResourceClaim(Part, frozen=True):
+    """The claim that the scheduler makes for limits which a DRA driver serves."""
+
+    resource_claim_name: str = ""
+    request_mappings: list[RequestMapping] = []
+
+
 class PodStatus(Part, frozen=True):
     phase: str = ""
     start_time: datetime | None = None
     container_statuses: list[ContainerStatus] = []
     init_container_statuses: list[ContainerStatus] = []
     ephemeral_container_statuses: list[ContainerStatus] = []
+    resource_claim_statuses: list[PodClaim] = []
+    extended_resource_claim_status: ExtendedResourceClaim = field(
+        default_factory=ExtendedResourceClaim
+    )
 
 
 class Pod(Object, frozen=True):
@@ -93,15 +123,56 @@ class Pod(Object, frozen=True):
     status: PodStatus = field(default_factory=PodStatus)
 
 
-class SliceDevice(Part, frozen=True):
-    name: str
+class DeviceDetails(Part, frozen=True):
     attributes: dict[str, dict[str, Any]] = {}
-    basic: dict[str, Any] = {}  # holds the attributes in v1beta1
+    capacity: dict[str, dict[str, Any]] = {}
+    allow_multiple_allocations: bool = False
+
+
+class SliceDevice(DeviceDetails, frozen=True):
+    name: str = ""
+    basic: DeviceDetails | None = None  # holds the details in v1beta1
 
 
 class SliceSpec(Part, frozen=True):
+    driver: str = ""
     devices: list[SliceDevice] | None = None
 
 
 class ResourceSlice(Object, frozen=True):
     spec: SliceSpec = field(default_factory=SliceSpec)
+
+
+class AllocationResult(Part, frozen=True):
+    driver: str
+    device: str
+    request: str = ""
+    admin_access: bool | None = None
+    consumed_capacity: dict[str, str | int | float] | None = None
+
+
+class OpaqueConfig(Part, frozen=True):
+    driver: str = ""
+    parameters: Any = None
+
+
+class DeviceConfig(Part, frozen=True):
+    requests: list[str] = []
+    opaque: OpaqueConfig = OpaqueConfig()
+
+
+class AllocatedDevices(Part, frozen=True):
+    results: list[AllocationResult] = []
+    config: list[DeviceConfig] = []
+
+
+class ClaimAllocation(Part, frozen=True):
+    devices: AllocatedDevices = field(default_factory=AllocatedDevices)
+
+
+class ClaimStatus(Part, frozen=True):
+    allocation: ClaimAllocation | None = None
+
+
+class ResourceClaim(Object, frozen=True):
+    status: ClaimStatus = ClaimStatus()

@@ -1,43 +1,56 @@
 """The API server source: its watches, and the state that they keep."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Set
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Set
 from typing import Any, Generic, TypeVar
 
 import aiohttp
 
-from gputally.model.cluster import ClaimedDevice, ClaimSharing, Metadata
-from gputally.sources.health import Health
+from gputally.model.cluster import ClaimedDevice, Metadata, OfferedDevice
+from gputally.model.problems import Problem
+from gputally.model.text import as_text
+from gputally.sources.health import FORBIDDEN, Health
 from gputally.sources.kubernetes import dra, objects
 from gputally.sources.kubernetes.api import Api, ApiError
 from gputally.sources.kubernetes.credentials import Endpoint
-from gputally.sources.kubernetes.pods import Interest, PodStore
+from gputally.sources.kubernetes.pod_record import Interest
+from gputally.sources.kubernetes.pods import PodStore
 from gputally.sources.kubernetes.watch import Watch
 
 _CLAIM_RETRY_SECONDS = 5
+
+# A pod's UID and a claim's name. A claim can be allocated anew, but not while a pod has it.
+ClaimKey = tuple[str, str]
 
 T = TypeVar("T", bound=objects.Object)
 V = TypeVar("V")
 
 
-class _Store(Generic[T, V]):
-    """What `keep` makes of each object, by name."""
+class _ByName(Generic[T, V]):
+    """What `convert` makes of each object of a kind that has no namespace."""
 
-    def __init__(self, keep: Callable[[T], V], changed: Callable[[], None]) -> None:
+    def __init__(self, convert: Callable[[T], V], changed: Callable[[], None]) -> None:
         self.items: dict[str, V] = {}
-        self._keep = keep
+        self._convert = convert
         self._changed = changed
 
-    def replace_all(self, listed: list[T]) -> None:
-        self.items = {each.metadata.name: self._keep(each) for each in listed}
+    def convert(self, item: T) -> V:
+        return self._convert(item)
+
+    def replace_all(self, listed: Mapping[str, V]) -> None:
+        self.items = dict(listed)
         self._changed()
 
-    def update(self, item: T, deleted: bool) -> None:
-        name = item.metadata.name
+    def update(self, name: str, value: V, deleted: bool) -> None:
         before = self.items.pop(name, None)
         if not deleted:
-            self.items[name] = self._keep(item)
+            self.items[name] = value
         if self.items.get(name) != before:
+            self._changed()
+
+    def forget(self, metadata: objects.ObjectMeta) -> None:
+        if self.items.pop(metadata.name, None) is not None:
             self._changed()
 
 
@@ -55,21 +68,21 @@ class ApiServer:
         """Namespaces are watched only for `namespace_keys`, the labels and annotations wanted."""
         self.health = Health("apiserver")
         self.pods = PodStore(interest, changed)
-        self.claims: dict[ClaimedDevice, ClaimSharing] = {}
+        self._claims: dict[ClaimKey, tuple[ClaimedDevice, ...] | None] = {}
         self._node_name = node_name
         self._credentials = credentials
         self._namespace_keys = namespace_keys
         self._changed = changed
-        self._nodes = _Store(_node_facts, node_changed)
-        self._namespaces = _Store(self._namespace_facts, changed)
-        self._slices = _Store(dra.device_uuids, changed)
-        self._wanted_claims: set[ClaimedDevice] = set()
+        self._nodes = _ByName(_node_facts, node_changed)
+        self._namespaces = _ByName(self._namespace_facts, changed)
+        self._slices = _ByName(dra.offered_devices, changed)
+        self._wanted_claims: dict[ClaimKey, str] = {}  # the namespace of each
         self._claims_changed = asyncio.Event()
         on_node = f"spec.nodeName={node_name}"
         self._pod_watch = Watch(["/api/v1/pods"], objects.Pod, on_node, self.pods)
         by_name = f"metadata.name={node_name}"
         self._node_watch = Watch(["/api/v1/nodes"], objects.Node, by_name, self._nodes)
-        self._watches: list[Watch[Any]] = [
+        self._watches: list[Watch[Any, Any]] = [
             self._pod_watch,
             self._node_watch,
         ]
@@ -80,7 +93,7 @@ class ApiServer:
         self._slice_watch = Watch(
             [f"{group}/resourceslices" for group in dra.GROUPS],
             objects.ResourceSlice,
-            f"{on_node},spec.driver={dra.DRIVER}",
+            on_node,
             self._slices,
         )
 
@@ -106,14 +119,41 @@ class ApiServer:
         return dict(self._namespaces.items)
 
     @property
-    def dra_uuids(self) -> dict[str, str]:
-        return {name: uuid for each in self._slices.items.values() for name, uuid in each.items()}
+    def pods_current(self) -> bool:
+        return self._pod_watch.up
 
-    def want_claims(self, claimed: Iterable[ClaimedDevice]) -> None:
-        wanted = {each for each in claimed if each.driver == dra.DRIVER}
+    @property
+    def pods_understood(self) -> bool:
+        return not self._pod_watch.undecodable
+
+    @property
+    def offered(self) -> dict[tuple[str, str], OfferedDevice]:
+        slices = self._slices.items.values()
+        return {key: device for devices in slices for key, device in devices.items()}
+
+    @property
+    def claims(self) -> dict[ClaimKey, tuple[ClaimedDevice, ...] | None]:
+        """Held back until the slices were tried, since those say what a claim's devices are."""
+        return dict(self._claims) if self._slice_watch.tried else {}
+
+    def want_claims(self, wanted: dict[ClaimKey, str]) -> None:
         if wanted != self._wanted_claims:
             self._wanted_claims = wanted
             self._claims_changed.set()
+
+    def problems(self) -> Iterator[Problem]:
+        for watch in (*self._watches, self._slice_watch):
+            if watch.undecodable:
+                name, reason = next(iter(watch.undecodable.items()))
+                yield Problem(
+                    "undecodable-object",
+                    as_text(
+                        f"{len(watch.undecodable)} of the API server's {watch.kind} cannot be "
+                        f"decoded, and are not seen; the first is {name} ({reason})",
+                        limit=600,
+                    ),
+                    "upgrade gputally, and if that does not help, report it with this message",
+                )
 
     async def run(self) -> None:
         async with aiohttp.ClientSession() as session, asyncio.TaskGroup() as tasks:
@@ -133,20 +173,26 @@ class ApiServer:
         self._changed()
 
     async def _follow_claims(self, api: Api) -> None:
-        while await self._claims_changed.wait():
+        """Claims cannot be selected by node, so each is read once for each pod that has it."""
+        while True:
             self._claims_changed.clear()
-            try:
-                for claimed in self._wanted_claims - self.claims.keys():
-                    self.claims[claimed] = await dra.fetch_sharing(api, claimed)
+            wanted, failure = self._wanted_claims, None
+            self._claims = {key: self._claims[key] for key in wanted.keys() & self._claims.keys()}
+            for key in [key for key in wanted if self._claims.get(key) is None]:
+                try:
+                    self._claims[key] = await dra.fetch_claim(api, wanted[key], key[1])
+                except ApiError as error:
+                    self._claims[key], failure = None, error
+            if failure:
+                code = FORBIDDEN if failure.status == 403 else ""
+                self.health.fail(str(failure), "claims", code=code)
+            else:
                 self.health.ok("claims")
-            except ApiError as error:
-                self.health.fail(str(error), "claims")
-                await asyncio.sleep(_CLAIM_RETRY_SECONDS)
-                self._claims_changed.set()
-            self.claims = {
-                key: self.claims[key] for key in self._wanted_claims & self.claims.keys()
-            }
             self._changed()
+            retry = _CLAIM_RETRY_SECONDS if None in self._claims.values() else None
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(retry):
+                    await self._claims_changed.wait()
 
     def _namespace_facts(self, namespace: objects.Object) -> Metadata:
         labels, annotations = (

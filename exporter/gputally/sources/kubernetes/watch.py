@@ -1,29 +1,29 @@
 """Keeping a copy of a collection by list and watch."""
 
 import asyncio
-import contextlib
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import Generic, Protocol, TypeVar
 
 import msgspec
 
-from gputally.sources.health import Health
-from gputally.sources.kubernetes.api import Api, ApiError, refusal
-from gputally.sources.kubernetes.objects import Object
+from gputally.sources.health import FORBIDDEN, Health
+from gputally.sources.kubernetes.api import REQUEST_SECONDS, Api, ApiError, refusal
+from gputally.sources.kubernetes.listing import Splitter
+from gputally.sources.kubernetes.objects import Object, ObjectMeta
 
 # The server is asked to end each watch in time. One that outlasts this has gone silent.
 WATCH_SECONDS = (45, 55)
 SILENCE_SECONDS = 5
 MAX_BACKOFF_SECONDS = 10
 
-T = TypeVar("T", bound=Object)
+T = TypeVar("T", bound=Object, contravariant=True)
+V = TypeVar("V")
 
 
 class _List(msgspec.Struct):
     metadata: dict[str, object]
-    items: list[msgspec.Raw] | None = None
 
 
 class _Event(msgspec.Struct):
@@ -35,34 +35,54 @@ class _Status(msgspec.Struct):
     code: int = 500
 
 
-class Store(Protocol[T]):
-    def replace_all(self, listed: list[T]) -> None: ...
+class _Names(msgspec.Struct, rename="camel"):
+    name: str = ""
+    namespace: str = ""
+    uid: str = ""
+    resource_version: str = ""
 
-    def update(self, item: T, deleted: bool, /) -> None: ...
+
+class _Named(msgspec.Struct):
+    metadata: _Names = msgspec.field(default_factory=_Names)
 
 
-class Watch(Generic[T]):
+class Copy(Protocol[T, V]):
+    """Where a watch keeps what it needs of each object, by name."""
+
+    def convert(self, item: T, /) -> V: ...
+
+    def replace_all(self, listed: Mapping[str, V], /) -> None: ...
+
+    def update(self, name: str, value: V, deleted: bool, /) -> None: ...
+
+    def forget(self, metadata: ObjectMeta, /) -> None: ...
+
+
+class Watch(Generic[T, V]):
     def __init__(
-        self, paths: Sequence[str], shape: type[T], selector: str, store: Store[T]
+        self, paths: Sequence[str], shape: type[T], selector: str, copy: Copy[T, V]
     ) -> None:
         self._paths = paths  # the same collection in each API version, newest first
         self._path = paths[0]
+        self.kind = paths[0].rpartition("/")[2]
         self._decode = msgspec.json.Decoder(shape).decode
         self._query = {"fieldSelector": selector} if selector else {}
-        self._store = store
+        self._copy = copy
         self._version = ""
         self.tried = False
         self.listed = False
+        self.up = False
+        self.undecodable: dict[str, str] = {}  # the reason, by the object's name
 
     async def run(self, api: Api, health: Health, changed: Callable[[], None]) -> None:
         failures = 0
 
-        def report(problem: str = "") -> None:
+        def report(problem: str = "", code: str = "") -> None:
             if problem:
-                health.fail(problem, self._paths[0])
+                health.fail(problem, self._paths[0], code=code)
             else:
                 health.ok(self._paths[0])
-            self.tried = True
+            self.tried, self.up = True, not problem
             changed()
 
         while True:
@@ -74,7 +94,7 @@ class Watch(Generic[T]):
             except ApiError as error:
                 self._version, wait = "", error.retry_after
                 if failed := error.status != 410:  # expiry is routine; the next listing mends it
-                    report(str(error))
+                    report(str(error), FORBIDDEN if error.status == 403 else "")
             except msgspec.DecodeError:
                 self._version, failed = "", True
                 report("the answer is not Kubernetes's; check the server's address")
@@ -88,14 +108,23 @@ class Watch(Generic[T]):
         for path in self._paths:
             self._path = path
             try:
-                # Version 0 is served from the API server's cache; the watch then catches up.
-                body = await api.get(self._path, {**self._query, "resourceVersion": "0"})
-                break
+                await self._read_listing(api)
+                return
             except ApiError as error:
                 if error.status != 404 or self._path == self._paths[-1]:
                     raise
-        listing = msgspec.json.decode(body, type=_List)
-        self._store.replace_all([item for raw in listing.items or () if (item := self._item(raw))])
+
+    async def _read_listing(self, api: Api) -> None:
+        splitter, listed, undecodable = Splitter(), {}, dict[str, str]()
+        # Version 0 is served from the API server's cache; the watch then catches up.
+        async for chunk in _chunks(api, self._path, {**self._query, "resourceVersion": "0"}):
+            for raw in splitter.feed(chunk):
+                metadata, item = self._item(raw, undecodable)
+                if item is not None:
+                    listed[_name(metadata)] = self._copy.convert(item)
+        listing = msgspec.json.decode(splitter.rest(), type=_List)
+        self.undecodable = undecodable
+        self._copy.replace_all(listed)
         self._version = str(listing.metadata.get("resourceVersion") or "0")
         self.listed = True
 
@@ -112,12 +141,41 @@ class Watch(Generic[T]):
             event = msgspec.json.decode(line, type=_Event)
             if event.type == "ERROR":
                 raise refusal(msgspec.json.decode(event.object, type=_Status).code, self._path)
-            if item := self._item(event.object):
-                self._version = item.metadata.resource_version
-                if event.type != "BOOKMARK":
-                    self._store.update(item, event.type == "DELETED")
+            if event.type == "BOOKMARK":
+                self._version = _names_of(event.object).resource_version
+                continue
+            metadata, item = self._item(event.object, self.undecodable)
+            self._version, deleted = metadata.resource_version, event.type == "DELETED"
+            if deleted:
+                self.undecodable.pop(_name(metadata), None)
+            if item is not None:
+                self._copy.update(_name(metadata), self._copy.convert(item), deleted)
 
-    def _item(self, raw: msgspec.Raw) -> T | None:
-        with contextlib.suppress(msgspec.ValidationError):  # one odd object must not hide the rest
-            return self._decode(raw)
-        return None
+    def _item(
+        self, raw: bytes | msgspec.Raw, undecodable: dict[str, str]
+    ) -> tuple[ObjectMeta, T | None]:
+        """Decode one object. An odd one is noted and forgotten, and hides none of the rest."""
+        try:
+            item = self._decode(raw)
+        except (msgspec.ValidationError, UnicodeDecodeError) as error:
+            metadata = _names_of(raw)
+            undecodable[_name(metadata)] = str(error)
+            self._copy.forget(metadata)
+            return metadata, None
+        undecodable.pop(_name(item.metadata), None)
+        return item.metadata, item
+
+
+async def _chunks(api: Api, path: str, query: Mapping[str, str]) -> AsyncIterator[bytes]:
+    async with api._request(path, query, REQUEST_SECONDS) as response:
+        async for chunk in response.content.iter_any():
+            yield chunk
+
+
+def _names_of(raw: bytes | msgspec.Raw) -> ObjectMeta:
+    names = msgspec.json.decode(raw, type=_Named).metadata
+    return ObjectMeta(*msgspec.structs.astuple(names))
+
+
+def _name(metadata: ObjectMeta) -> str:
+    return f"{metadata.namespace}/{metadata.name}".removeprefix("/")

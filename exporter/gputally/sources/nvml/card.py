@@ -157,8 +157,8 @@ class CardReader:
         self._check.feed(time.monotonic(), busy, {key[0] for key in listed}, rows)
         silent = 0.0 if self._check.silence_is_idle else None
         return tuple(
-            GpuProcess(key[0], memory, None if rows is None else rows.get(key[0], silent), "", mps)
-            for key, (memory, mps) in listed.items()
+            GpuProcess(pid, memory, None if rows is None else rows.get(pid, silent), "", *kinds)
+            for (pid, *_), (memory, *kinds) in listed.items()
         )
 
 

@@ -103,7 +103,7 @@ class MigReader:
             self._missed_one = any(key[1:] not in uuids for key in listed)
             self.sees_everything = not self._missed_one
             return tuple(
-                GpuProcess(key[0], row.memory, None, uuids[key[1:]], row.mps_client)
+                GpuProcess(key[0], row.memory, None, uuids[key[1:]], row.mps_client, row.graphics)
                 for key, row in listed.items()
                 if key[1:] in uuids
             )
@@ -118,7 +118,7 @@ class MigReader:
             if listed is None:
                 return None
             processes += (
-                GpuProcess(key[0], row.memory, None, instance.uuid, row.mps_client)
+                GpuProcess(key[0], row.memory, None, instance.uuid, row.mps_client, row.graphics)
                 for key, row in listed.items()
             )
         return tuple(processes)

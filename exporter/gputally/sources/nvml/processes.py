@@ -27,6 +27,7 @@ _UTILIZATION = struct.Struct("=I4xQIIII")  # PID, timestamp, SM, memory, encoder
 class Listed(NamedTuple):
     memory: int | None
     mps_client: bool
+    graphics: bool
 
 
 # PID, then under MIG the GPU instance and the compute instance.
@@ -69,9 +70,9 @@ class ProcessCalls:
                     continue
                 key = (pid, *instance)
                 known = memory if memory < _MAX_MEMORY else None
-                if key in merged:
-                    known = merged[key].memory or known
-                merged[key] = Listed(known, kind == "MPSCompute")
+                before = merged.get(key, Listed(None, False, False))
+                graphics = before.graphics or kind == "Graphics"
+                merged[key] = Listed(before.memory or known, kind == "MPSCompute", graphics)
         return merged
 
     def utilization(self, handle: Any, since_microseconds: int) -> dict[int, float]:

@@ -1,0 +1,78 @@
+"""Telling the MPS server from a process that only takes its name, by what the driver shows."""
+
+from collections.abc import Iterator, Mapping, Set
+
+from gputally.attribution.owners import Observed, Place, is_on_host
+from gputally.model import MIB
+from gputally.model.groups import group_by
+from gputally.model.hardware import Card, GpuProcess
+
+NAME = "nvidia-cuda-mps"  # the kernel keeps 15 bytes of a name
+# From Volta on, a server holds about 30 MiB: its clients hold their own memory.
+_MAX_IDLE_BYTES = 64 * MIB
+_MAX_SERVING_BYTES = 512 * MIB
+
+
+class MpsServers:
+    def __init__(self) -> None:
+        self._proven: dict[str, set[int]] = {}  # by card UUID: PIDs that were seen with clients
+
+    def find(
+        self, card: Card, observed: Observed, configured: bool, holders: Set[str]
+    ) -> Mapping[int, Place | None]:
+        """The card's servers by PID, each with its client's container if a pod runs its own.
+
+        `configured` says that the card is set up for MPS, and `holders` which pods hold it.
+        """
+        named = {
+            used.pid
+            for used in card.processes or ()
+            if not (used.mps_client or used.graphics)  # a graphics process can work in a few MiB
+            and used.pid in observed.processes
+            and observed.processes[used.pid].name.startswith(NAME)
+        }
+        if not named:
+            if card.processes is not None:
+                self._proven.pop(card.uuid, None)
+            return {}
+        proven = self._proven[card.uuid] = self._proven.get(card.uuid, set()) & named
+        devices = group_by(card.processes or (), key=lambda used: used.mig_uuid)
+        return {
+            pid: place
+            for processes in devices.values()
+            for pid, place in _on_device(processes, named, proven, observed, configured, holders)
+        }
+
+
+def _on_device(
+    processes: list[GpuProcess],
+    named: Set[int],
+    proven: set[int],
+    observed: Observed,
+    configured: bool,
+    holders: Set[str],
+) -> Iterator[tuple[int, Place | None]]:
+    def uid_of(used: GpuProcess) -> str:
+        return observed.places[used.pid].pod.uid if used.pid in observed.places else ""
+
+    clients = [used for used in processes if used.mps_client]
+    if configured and not clients:  # some drivers may not keep a list of clients
+        clients = [used for used in processes if used.pid not in named]
+    candidates = []
+    for used in (used for used in processes if used.pid in named):
+        own = [client for client in clients if uid_of(client) == uid_of(used) != ""]
+        if is_on_host(observed.processes[used.pid]):  # only the node's root can start it there
+            clients = []
+            yield used.pid, None
+        elif own and not configured:
+            clients = [client for client in clients if client not in own]
+            yield used.pid, observed.places[own[0].pid]
+        elif uid_of(used) not in holders and (used.memory or 0) <= _MAX_SERVING_BYTES:
+            candidates.append(used)
+    if clients and candidates:
+        # One server takes all clients, and a process that does work of its own holds more memory.
+        proven.add(min(candidates, key=lambda used: (used.pid not in proven, used.memory or 0)).pid)
+    for used in candidates:
+        # A server outlasts its clients, and is credited with the work of one that has just ended.
+        if used.pid in proven or (not used.compute and (used.memory or 0) <= _MAX_IDLE_BYTES):
+            yield used.pid, None

@@ -1,0 +1,167 @@
+"""From when, and up to when, each line holds its share."""
+
+from collections.abc import Mapping
+
+from gputally.ledger.books import Books, CardBook, Holder, Line, LineKey
+from gputally.ledger.evidence import Evidence
+from gputally.ledger.lines import Rows, holder_of
+from gputally.model.cluster import Pod, provisional_uid
+
+# A watch is never further behind. A pod that is deleted while it waits to restart gives an earlier
+# end, though it held its device until then.
+_MAX_LAG_SECONDS = 65
+_MAX_RELEASED = 2000
+
+
+def resume(books: Books) -> None:
+    """Prepare the books of an earlier run."""
+    for book in books.cards.values():
+        for line in book.lines.values():
+            line.seen_at = line.confirmed_at
+            if _is_provisional(line):  # the pod of that name may be another one by now
+                release(books, line)
+
+
+def release(books: Books, line: Line) -> None:
+    """End the hold where its billing stands. It begins anew at the next sign of life."""
+    if line.held_until is not None:
+        books.released_at[holder_of(line)] = line.held_until
+        line.share, line.held_until, line.ends_at, line.correction = 0, None, None, 0
+
+
+def _is_provisional(line: Line) -> bool:
+    return line.uid == holder_of(line).pod
+
+
+class Update:
+    """One look at the pods. `previous` is the time of this run's look before it."""
+
+    def __init__(
+        self, books: Books, evidence: Evidence, now: float, previous: float | None
+    ) -> None:
+        self._books, self._evidence, self._pods = books, evidence, evidence.cluster.pods
+        self._now, self._previous = now, previous
+
+    def apply(self, rows: Mapping[str, Rows]) -> None:
+        """`rows` are by card UUID, and each has its line."""
+        shares = {
+            (uuid, key): row.allocated_ratio
+            for uuid, card_rows in rows.items()
+            for key, row in card_rows.items()
+            if row.allocated_ratio and self._evidence.lives(key.uid)
+        }
+        holders = {key.uid for _, key in shares}
+        stood_in = {}
+        for uuid, book in self._books.cards.items():
+            for key, line in book.lines.items():
+                if line.held_until is None or line.ends_at is not None or (uuid, key) in shares:
+                    continue
+                if successor := self._successor(book, key, line):
+                    stood_in[uuid, successor], line.ends_at = line, line.held_until
+                elif not self._end(line, moved=key.uid in holders):
+                    self._confirm(line)
+        for uuid, card_rows in rows.items():
+            for key in card_rows:
+                line = self._books.cards[uuid].lines[key]
+                if share := shares.get((uuid, key)):
+                    self._hold(line, share, stood_in.get((uuid, key)))
+                elif not line.held_from and (started := self._pods[key.uid].started_at):
+                    line.held_from = started  # so that its use is not billed from before it began
+        self._forget_releases()
+
+    def _successor(self, book: CardBook, key: LineKey, line: Line) -> LineKey | None:
+        """The line that takes over from a provisional one, now that its pod is known."""
+        if key.uid in self._pods or not _is_provisional(line):
+            return None
+        for other_key, other in book.lines.items():
+            if (
+                (holder_of(other), other_key.mig_uuid) == (holder_of(line), key.mig_uuid)
+                and other.held_until is None
+                and self._evidence.lives(other.uid)
+            ):
+                return other_key
+        return None
+
+    def _end(self, line: Line, moved: bool) -> bool:
+        """Note the hold's end, if the cluster shows that it has one. Silence shows none."""
+        pod, evidence = self._pods.get(line.uid), self._evidence
+        name = holder_of(line).pod
+        if pod and pod.ended_at is not None:
+            line.ends_at = self._end_of(pod, pod.ended_at, line)
+            if pod.ending != "missed":
+                return True
+        elif (pod is None and (evidence.pods_listed or line.uid == name)) or name in self._pods:
+            line.ends_at = self._last_seen(line)  # it went unseen, or another has its name
+        elif evidence.lives(line.uid) and (moved or line.uid in evidence.settled):
+            line.ends_at = self._now if self._was_watched(line) else line.confirmed_at
+        else:
+            return False
+        self._books.released_at[holder_of(line)] = line.ends_at
+        return True
+
+    def _end_of(self, pod: Pod, ended_at: float, line: Line) -> float:
+        if pod.ending == "missed":
+            return self._last_seen(line)
+        clock_stepped = line.confirmed_at < self._books.began
+        if clock_stepped or (pod.ending == "watched" and not self._was_watched(line)):
+            return max(line.held_from, line.confirmed_at)
+        earliest = max(line.held_from, line.confirmed_at - _MAX_LAG_SECONDS, self._books.began)
+        return min(self._now, max(ended_at, earliest))
+
+    def _last_seen(self, line: Line) -> float:
+        return max(line.held_from, line.seen_at)
+
+    def _was_watched(self, line: Line) -> bool:
+        """Whether the pod was known to live up to the change that is being looked at."""
+        return self._previous is not None and line.confirmed_at >= self._previous
+
+    def _confirm(self, line: Line) -> None:
+        if self._evidence.lives(line.uid):
+            line.confirmed_at = self._now
+            line.seen_at = max(line.seen_at, self._now - self._evidence.seen_ago(line.uid))
+
+    def _hold(self, line: Line, share: float, stand_in: Line | None) -> None:
+        pod = self._pods[line.uid]
+        if line.held_until is None:
+            line.held_from = line.held_until = self._start_of(pod, line)
+            line.awaits_start, line.seen_at = pod.started_at is None, self._now
+            if stand_in and stand_in.held_until is not None:  # those seconds are billed already
+                billed = stand_in.held_until - stand_in.held_from
+                line.held_until = max(
+                    line.held_from, min(line.held_from + billed, stand_in.held_until)
+                )
+        else:
+            if share != line.share:
+                unbilled = self._now - max(line.held_until, self._books.moment.wall)
+                more = (line.share - share) * max(0, unbilled)
+                # If no one saw when it changed, the smaller share holds.
+                line.correction += more if self._was_watched(line) else min(0, more)
+            if line.awaits_start and pod.started_at is not None:
+                start = self._start_of(pod, line)
+                line.held_until += start - line.held_from
+                line.held_from, line.awaits_start = start, False
+        line.share, line.ends_at = share, None
+        self._confirm(line)
+
+    def _start_of(self, pod: Pod, line: Line) -> float:
+        books = self._books
+        if pod.started_at is None or pod.started_at < books.moment.wall - books.moment.uptime - 1:
+            return self._now  # no start is known, or none since the boot
+        holder = holder_of(line)
+        released = (books.released_at.get(key, 0) for key in (holder, holder._replace(pod=pod.uid)))
+        return min(self._now, max(pod.started_at, books.began, *released))
+
+    def _forget_releases(self) -> None:
+        """Keep those that a pod of the same name, told of now or later, could be billed for."""
+        books, evidence = self._books, self._evidence
+        if not books.released_at:
+            return
+        live = [pod for pod in self._pods.values() if pod.ended_at is None]
+        names = {provisional_uid(pod.namespace, pod.name) for pod in live}
+        names.update(pod.uid for pod in live)
+        kept: list[tuple[Holder, float]] = [
+            (holder, at)
+            for holder, at in books.released_at.items()
+            if holder.pod in names or not evidence.api_up or self._now - at < 2 * _MAX_LAG_SECONDS
+        ]
+        books.released_at = dict(kept[-_MAX_RELEASED:])

@@ -1,0 +1,30 @@
+"""The charged share: an idle holder pays for what it blocks, and a squatter for what it takes."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class Claim(NamedTuple):
+    """What a container has of a card. The unit is the caller's: shares, or GPU-seconds."""
+
+    held: float
+    compute: float
+    memory: float
+
+
+class Charges(NamedTuple):
+    containers: list[float]
+    other: float
+    free: float
+
+
+def charge(whole: float, claims: Sequence[Claim], other: float) -> Charges:
+    """Each container pays the largest of its three parts. Together they never pass the whole."""
+    wanted = [max(claim) for claim in claims]
+    scale = scale_to(whole, other + sum(wanted))
+    containers = [amount * scale for amount in wanted]
+    return Charges(containers, other * scale, max(0, whole - other * scale - sum(containers)))
+
+
+def scale_to(room: float, wanted: float) -> float:
+    return room / wanted if wanted > room else 1.0
