@@ -1,0 +1,26 @@
+"""Many more of the seeded histories than the tests run: python -m benchmarks.histories 0 10000"""
+
+import sys
+import time
+
+from tests.histories.history import broken_promises, play
+
+
+def main():
+    first, last = map(int, sys.argv[1:3])
+    began, failures, owed, charged = time.process_time(), 0, 0.0, 0.0
+    for seed in range(first, last):
+        outcome = play(seed)
+        owed += sum(outcome.owed.values())
+        charged += outcome.counted.total("tenants", "charged_seconds")
+        if broken := broken_promises(outcome):
+            failures += 1
+            print(f"seed {seed}, {outcome.allocator}, {outcome.faults}: {broken}", flush=True)
+    print(f"{failures} of {last - first} histories broke a promise")
+    print(f"{charged / owed:.1%} of what was owed was charged")
+    print(f"{time.process_time() - began:.0f} s of CPU")
+    return bool(failures)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
