@@ -82,6 +82,8 @@ class FakeCluster(StandIn):
         if proxied := re.search(r"/pods/(https?):(.+):10180/proxy/api/v1/snapshot$", url.path):
             answer = self.answers[proxied[2]]
             return answer(proxied[1]) if callable(answer) else answer
+        if not url.path.endswith("/pods"):
+            return 200, b'{"items": []}'
         query = dict(parse_qsl(url.query))
         wanted = dict(each.split("=") for each in query["labelSelector"].split(","))
         namespace = re.fullmatch(r"/api/v1(?:/namespaces/(.+))?/pods", url.path)[1]
