@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 from tests.chargeback.stores import DAY, HOUR, Backfill
-from tests.control.world import Admin
+from tests.reconfigure.world import Admin
 from tests.support.agent import GPUTALLY
 from tests.support.apiserver import RealApiServer
 

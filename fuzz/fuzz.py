@@ -14,10 +14,10 @@ with atheris.instrument_imports(include=["gputally"]):
     from gputally.agent.settings import load_config
     from gputally.agent.web_config import WebConfig
     from gputally.chargeback import rates
-    from gputally.control import ControlError, geometry, target
     from gputally.files import InputError
     from gputally.ledger import checkpoint
     from gputally.model.cluster import Container, Metadata
+    from gputally.reconfigure import ControlError, geometry, target
     from gputally.sharing import hami, mps
     from gputally.sources import cgroup, dcgm, hami_region
     from gputally.sources.kubernetes.quantity import parse_quantity

@@ -6,8 +6,8 @@ import pytest
 import yaml
 
 from gputally.simulator.hardware import GIB
-from tests.control import daemons, installs
-from tests.control.installs import N
+from tests.reconfigure import daemons, installs
+from tests.reconfigure.installs import N
 from tests.support.agent import GPUTALLY
 from tests.support.programs import background
 from tests.support.waiting import eventually

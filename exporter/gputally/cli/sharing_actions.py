@@ -11,20 +11,20 @@ import click
 
 from gputally.cli.agent_options import Target as AgentFlags
 from gputally.cli.views.sharing import Page, manifest_text
-from gputally.control import ControlError
-from gputally.control.apply.journal import Timing
-from gputally.control.apply.rights import missing_rights
-from gputally.control.apply.rollout import Rollout
-from gputally.control.cluster import Cluster, Survey
-from gputally.control.components import Overrides
-from gputally.control.kube import Api
-from gputally.control.plan import manifests
-from gputally.control.plan.planning import NO_PLUGIN, plan_nodes, plan_wishes, select
-from gputally.control.plan.plans import Plan
-from gputally.control.status import status_of
-from gputally.control.target import Target, Wish, load_wishes
 from gputally.files import InputError
 from gputally.model.text import as_text
+from gputally.reconfigure import ControlError
+from gputally.reconfigure.apply.journal import Timing
+from gputally.reconfigure.apply.rights import missing_rights
+from gputally.reconfigure.apply.rollout import Rollout
+from gputally.reconfigure.cluster import Cluster, Survey
+from gputally.reconfigure.components import Overrides
+from gputally.reconfigure.kube import Api
+from gputally.reconfigure.plan import manifests
+from gputally.reconfigure.plan.planning import NO_PLUGIN, plan_nodes, plan_wishes, select
+from gputally.reconfigure.plan.plans import Plan
+from gputally.reconfigure.status import status_of
+from gputally.reconfigure.target import Target, Wish, load_wishes
 from gputally.sources.agents import TIMEOUT_SECONDS
 from gputally.sources.kubernetes.credentials import client_settings
 

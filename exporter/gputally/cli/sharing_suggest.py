@@ -16,13 +16,13 @@ from gputally.cli.output import write_whole
 from gputally.cli.prometheus_options import endpoint
 from gputally.cli.views import figures
 from gputally.cli.views.sharing import Page
-from gputally.control.cluster import Survey
-from gputally.control.plan.planning import select
-from gputally.control.suggest.advice import Advice, Suggestion, suggest
-from gputally.control.suggest.history import History, read_history
-from gputally.control.suggest.sizing import Policy
-from gputally.control.target import Wish, dump_wishes
 from gputally.files import InputError
+from gputally.reconfigure.cluster import Survey
+from gputally.reconfigure.plan.planning import select
+from gputally.reconfigure.suggest.advice import Advice, Suggestion, suggest
+from gputally.reconfigure.suggest.history import History, read_history
+from gputally.reconfigure.suggest.sizing import Policy
+from gputally.reconfigure.target import Wish, dump_wishes
 
 HOURS_PER_MONTH = 730
 

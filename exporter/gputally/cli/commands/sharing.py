@@ -4,7 +4,7 @@ import click
 
 from gputally.cli.params import Decorator, Duration, Url, together
 from gputally.cli.prometheus_options import PATH, prometheus_options
-from gputally.control.target import HAMI_MODES, MODES, STRATEGIES
+from gputally.reconfigure.target import HAMI_MODES, MODES, STRATEGIES
 
 _EXAMPLES = """\b
 Examples:

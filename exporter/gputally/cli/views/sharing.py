@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from rich.text import Text
 
 from gputally.cli.views.terminal import Terminal
-from gputally.control.apply.run import Result
-from gputally.control.plan import manifests, steps
-from gputally.control.plan.manifests import Revision
-from gputally.control.plan.plans import Plan
-from gputally.control.status import NodeStatus
 from gputally.model.text import as_text
+from gputally.reconfigure.apply.run import Result
+from gputally.reconfigure.plan import manifests, steps
+from gputally.reconfigure.plan.manifests import Revision
+from gputally.reconfigure.plan.plans import Plan
+from gputally.reconfigure.status import NodeStatus
 
 _DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
 _STATE_STYLES = {"ok": "green", "failed": "red"}

@@ -1,0 +1,99 @@
+"""The objects that plans would change, before and after."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import yaml
+
+from gputally.reconfigure.cluster import Survey
+from gputally.reconfigure.objects import Ref
+from gputally.reconfigure.plan import steps
+from gputally.reconfigure.plan.plans import Edit, Plan
+
+Manifest = dict[str, Any]
+
+
+class Revision(NamedTuple):
+    """A whole ConfigMap; of a node or the ClusterPolicy, only the fields that change."""
+
+    title: str
+    before: Manifest | None
+    after: Manifest
+
+    def diff(self) -> list[str]:
+        before = dump(self.before).splitlines() if self.before else []
+        old_title = self.title if self.before else "/dev/null"
+        after = dump(self.after).splitlines()
+        return list(difflib.unified_diff(before, after, old_title, self.title, lineterm=""))
+
+
+def revisions(survey: Survey, plans: Sequence[Plan]) -> list[Revision]:
+    """In the order in which they must be applied."""
+    edits = [edit for plan in plans for edit in plan.edits]
+    for plan in plans:
+        edits += (steps.vgpu_edit(plan.name, e) for e in plan.steps if e.kind == "vgpu")
+    found = [*_config_maps(survey, edits), *_policy(plans), *map(_node, plans)]
+    return [each for each in found if each.before != each.after]
+
+
+def _manifest(api_version: str, kind: str, metadata: Manifest, **rest: Any) -> Manifest:
+    return {"apiVersion": api_version, "kind": kind, "metadata": metadata, **rest}
+
+
+def _config_maps(survey: Survey, edits: Iterable[Edit]) -> list[Revision]:
+    drafts: dict[Ref, dict[str, str]] = {}
+    for ref, applied_to in edits:
+        drafts[ref] = applied_to(drafts.get(ref) or survey.data(ref))
+
+    def manifest(ref: Ref, data: dict[str, str]) -> Manifest:
+        return _manifest("v1", "ConfigMap", ref._asdict(), data=dict(sorted(data.items())))
+
+    return [
+        Revision(
+            f"ConfigMap {ref}",
+            manifest(ref, survey.data(ref)) if survey.config_map(ref) else None,
+            manifest(ref, data),
+        )
+        for ref, data in drafts.items()
+    ]
+
+
+def _policy(plans: Iterable[Plan]) -> list[Revision]:
+    wirings = [each for plan in plans for each in plan.wirings]
+    if not wirings:
+        return []
+    policy = wirings[0].policy
+    before: Manifest = {}
+    after: Manifest = {}
+    for each in wirings:
+        name = policy.setting(each.section, "config", "name")
+        before[each.section] = {"config": {"name": name}}
+        after |= each.patch["spec"]
+    old, new = (
+        _manifest("nvidia.com/v1", "ClusterPolicy", {"name": policy.name}, spec=spec)
+        for spec in (before, after)
+    )
+    return [Revision(f"ClusterPolicy {policy.name}", old, new)]
+
+
+def _node(plan: Plan) -> Revision:
+    after = {steps.LABELS[e.kind]: e.after for e in plan.steps if e.kind != "vgpu"}
+    before = {key: plan.view.node.label(key) for key in after}
+    old, new = (
+        _manifest("v1", "Node", {"name": plan.name, "labels": {k: v for k, v in each.items() if v}})
+        for each in (before, after)
+    )
+    return Revision(f"Node {plan.name}", old, new)
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        return self.represent_scalar("tag:yaml.org,2002:str", data, "|" if "\n" in data else None)
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+
+
+def dump(*manifests: Manifest) -> str:
+    return yaml.dump_all(manifests, Dumper=_Dumper, sort_keys=False, width=10**6)

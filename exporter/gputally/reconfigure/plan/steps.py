@@ -1,0 +1,53 @@
+"""What each kind of step reads, writes and restarts."""
+
+from gputally.reconfigure import ControlError, mig_config, plugin_config, vgpu_config
+from gputally.reconfigure.change import Step
+from gputally.reconfigure.cluster import NodeView, Survey
+from gputally.reconfigure.components import Role
+from gputally.reconfigure.plan.plans import Edit
+
+LABELS = {"mig": mig_config.LABEL, "plugin": plugin_config.LABEL}
+ROLES: dict[str, tuple[Role, ...]] = {
+    "mig": ("mig-manager",),
+    "plugin": ("nvidia", "discovery", "mps"),
+    "vgpu": ("hami", "volcano"),
+}
+
+
+def describe(step: Step) -> str:
+    if step.kind == "vgpu":
+        verb = "setting" if step.after else "removing"
+        return f"{verb} its entry in {step.config_map}, and restarting the plugin"
+    if step.before == step.after:
+        return f"restarting {'mig-manager' if step.kind == 'mig' else 'the device plugin'}"
+    label = LABELS[step.kind]
+    return f"setting {label}={step.after}" if step.after else f"removing {label}"
+
+
+def present_value(survey: Survey, view: NodeView, step: Step) -> str:
+    if step.kind == "vgpu":
+        text = survey.data(step.config_map).get(vgpu_config.KEY, "")
+        return vgpu_config.entry_of(text, view.node.name)
+    return view.node.label(LABELS[step.kind])
+
+
+def check_defined(survey: Survey, step: Step) -> None:
+    """A label that names no config leaves the plugin unable to start."""
+    if step.kind == "vgpu" or not step.after or not step.config_map:
+        return
+    data = survey.data(step.config_map)
+    names = mig_config.parse(data.get(mig_config.KEY, "")) if step.kind == "mig" else data
+    if step.after not in names:
+        raise ControlError(
+            f"{step.config_map} does not hold the config {step.after}; "
+            "something may have reverted it, so put it back or apply a mode"
+        )
+
+
+def vgpu_edit(node: str, step: Step) -> Edit:
+    def set_entry(data: dict[str, str]) -> dict[str, str]:
+        text = vgpu_config.with_entry(data.get(vgpu_config.KEY, ""), node, step.after)
+        return data | {vgpu_config.KEY: text}
+
+    assert step.config_map
+    return Edit(step.config_map, set_entry)

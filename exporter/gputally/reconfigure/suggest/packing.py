@@ -1,0 +1,158 @@
+"""Packing a pool's pods on the fewest cards, and leaving alone the nodes that would gain nothing.
+
+Greedy: the largest pod first, each on the first card with room.
+"""
+
+import bisect
+import functools
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gputally.reconfigure.suggest.pools import Pool
+
+
+class Item(NamedTuple):
+    """A pod, with a size for each device that it needs. They must all be on one node."""
+
+    pod: str
+    sizes: tuple[int, ...]
+    # Workloads whose request would change. That restarts all of their pods, on whichever node.
+    ties: frozenset[str] = frozenset()
+    outgrown: bool = False  # it needs more than it has
+
+
+class Host(NamedTuple):
+    name: str
+    cards: int
+    cards_in_use: int = 0
+    items: tuple[Item, ...] = ()
+
+
+class Placement(NamedTuple):
+    node: str
+    sizes: tuple[int, ...]  # larger than asked where the node has only one size
+
+
+@dataclass
+class Packing:
+    kept: Sequence[Host]
+    cards: dict[str, list[tuple[int, ...]]]  # of the other nodes, with the sizes on each
+    placements: dict[Item, Placement] = field(default_factory=dict)
+    unplaced: list[Item] = field(default_factory=list)
+
+    @property
+    def cards_in_use(self) -> int:
+        filled = sum(bool(card) for cards in self.cards.values() for card in cards)
+        return filled + sum(each.cards_in_use for each in self.kept)
+
+
+def pack(pool: Pool, hosts: Sequence[Host], pending: Sequence[Item]) -> Packing:
+    """Every running pod keeps a place. A node that changes restarts all of its pods."""
+
+    def urgency(group: list[Host]) -> tuple[bool, float]:
+        items = _items(group)
+        needed = sum(1 / pool.per_card(size) for item in items for size in item.sizes)
+        waste = sum(each.cards_in_use for each in group) - needed
+        return any(each.outgrown for each in items), round(waste / len(items), 9)
+
+    groups = sorted(_tied(each for each in hosts if each.items), key=urgency)
+    idle = [each for each in hosts if not each.items]
+
+    @functools.cache
+    def keeping(count: int) -> Packing:
+        kept, changed = ([h for g in part for h in g] for part in (groups[:count], groups[count:]))
+        fixed = {tie for item in _items(kept) for tie in item.ties}
+        packer = _Packer(pool, kept, changed + idle)
+        for items in (_items(changed), [each for each in pending if not each.ties & fixed]):
+            for item in sorted(items, key=lambda each: (len(each.sizes), each.sizes), reverse=True):
+                packer.put(item)
+        packer.packing.unplaced += (each for each in pending if each.ties & fixed)
+        return packer.packing
+
+    def cost(count: int) -> tuple[int, int, int, int]:
+        packing = keeping(count)
+        evicted = len({*packing.unplaced} - {*pending})
+        starved = sum(each.outgrown for each in _items(packing.kept))
+        return evicted, len(packing.unplaced), starved, packing.cards_in_use
+
+    wasteless = sum(urgency(each) <= (False, 0) for each in groups)
+    best = min((len(groups), wasteless, 0), key=cost)
+    more = range(best + 1, len(groups) + 1)
+    extra = bisect.bisect_left(more, True, key=lambda count: cost(count) > cost(best))
+    return keeping(best + extra)
+
+
+def _items(hosts: Iterable[Host]) -> list[Item]:
+    return [item for host in hosts for item in host.items]
+
+
+def _tied(hosts: Iterable[Host]) -> list[list[Host]]:
+    """Groups of nodes that change together or not at all."""
+    groups: list[tuple[set[str], list[Host]]] = []
+    for host in hosts:
+        ties = {tie for item in host.items for tie in item.ties}
+        joined = [each for each in groups if each[0] & ties]
+        groups = [each for each in groups if not each[0] & ties]
+        members = [member for _, its_hosts in joined for member in its_hosts]
+        groups.append((ties.union(*(each for each, _ in joined)), [*members, host]))
+    return [members for _, members in groups]
+
+
+class _Packer:
+    def __init__(self, pool: Pool, kept: Sequence[Host], hosts: Sequence[Host]) -> None:
+        self._pool = pool
+        self.packing = Packing(kept, {each.name: [()] * each.cards for each in hosts})
+        self._cards = self.packing.cards
+        self._node_size: dict[str, int] = {}
+        self._opened: list[tuple[str, int]] = []
+        self._full_before: dict[int, int] = defaultdict(int)  # in `_opened`, for each size
+
+    def put(self, item: Item) -> None:
+        largest = max(item.sizes)
+        if len(item.sizes) == 1 and (opened := self._first_opened(largest)):
+            nodes: Iterable[str] = [opened]
+        else:
+            roomy = (
+                each for each, cards in self._cards.items() if not all(cards) or item.sizes[1:]
+            )
+            # A node that is cut into larger pieces than these comes last.
+            nodes = sorted(roomy, key=lambda each: self._node_size.get(each, largest) != largest)
+        if not any(self._put_on(node, item) for node in nodes):
+            self.packing.unplaced.append(item)
+
+    def _first_opened(self, size: int) -> str:
+        while (position := self._full_before[size]) < len(self._opened):
+            node, index = self._opened[position]
+            given = self._node_size.get(node, size)
+            card = _with(self._cards[node][index], given)
+            if self._pool.serves(given, size) and self._pool.fits(card):
+                return node
+            self._full_before[size] += 1
+        return ""
+
+    def _put_on(self, node: str, item: Item) -> bool:
+        sizes, uniform = item.sizes, self._pool.has_one_size_per_node
+        if uniform:
+            given = self._node_size.get(node, max(sizes))
+            if not all(self._pool.serves(given, each) for each in sizes):
+                return False
+            sizes = (given,) * len(sizes)
+        before = self._cards[node]
+        cards = list(before)
+        for size in sorted(sizes, reverse=True):
+            roomy = (n for n, card in enumerate(cards) if self._pool.fits(_with(card, size)))
+            if (index := next(roomy, None)) is None:
+                return False
+            cards[index] = _with(cards[index], size)
+        self._opened += ((node, n) for n, card in enumerate(cards) if card and not before[n])
+        self._cards[node] = cards
+        if uniform:
+            self._node_size[node] = sizes[0]
+        self.packing.placements[item] = Placement(node, sizes)
+        return True
+
+
+def _with(card: tuple[int, ...], size: int) -> tuple[int, ...]:
+    return tuple(sorted((*card, size)))

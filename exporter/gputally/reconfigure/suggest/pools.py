@@ -1,0 +1,114 @@
+"""The sizes in which a kind of node can hand out its cards."""
+
+import functools
+from typing import Literal, NamedTuple
+
+from gputally.model import MIB
+from gputally.reconfigure.geometry import Layout, geometry_of, spell_cards
+from gputally.reconfigure.outcome import GPU
+from gputally.reconfigure.target import Target
+from gputally.sharing.resources import Resources
+
+Kind = Literal["mig", "mig-single", "time-slicing", "mps", "hami", "volcano"]
+WHOLE = "whole"
+_REPLICAS = (8, 6, 4, 3, 2)
+_HAMI_STEPS = 10  # its default split count, so a full card never holds more pods than that
+
+
+class Size(NamedTuple):
+    name: str
+    memory: int
+    compute: float
+
+
+class Pool(NamedTuple):
+    """Nodes between which a workload can move. A size is known by its place in `sizes`."""
+
+    kind: Kind
+    model: str
+    memory: int
+
+    @property
+    def sizes(self) -> tuple[Size, ...]:
+        """Each holds whatever those before it do, and the last is the whole card."""
+        return _sizes(self)
+
+    @property
+    def has_one_size_per_node(self) -> bool:
+        return self.kind in ("mig-single", "time-slicing", "mps")
+
+    def smallest(self, memory: float, compute: float) -> int:
+        fitting = (
+            n for n, e in enumerate(self.sizes) if e.memory >= memory and e.compute >= compute
+        )
+        return next(fitting, len(self.sizes) - 1)
+
+    def fits(self, card: tuple[int, ...]) -> bool:
+        return _fits(self, card)
+
+    def per_card(self, size: int) -> int:
+        return max(n for n in range(1, _HAMI_STEPS + 1) if self.fits((size,) * n))
+
+    def serves(self, given: int, needed: int) -> bool:
+        """A larger size will do, if it is asked for by the same name."""
+        return given >= needed and self.resource(given) == self.resource(needed)
+
+    def resource(self, size: int) -> str:
+        name = self.sizes[size].name
+        if self.kind == "volcano":
+            return "volcano.sh/vgpu-number"
+        if name == WHOLE or self.kind in ("hami", "mig-single"):
+            return GPU
+        # Under a name of its own, a share is never given to a pod that needs the whole card.
+        return f"nvidia.com/mig-{name}" if self.kind == "mig" else f"{GPU}.shared"
+
+    def request(self, size: int) -> dict[str, int]:
+        """The limits with which a container gets that size. Memory is in MiB."""
+        _, memory, compute = self.sizes[size]
+        names = {"hami": Resources().hami, "volcano": Resources().volcano}.get(self.kind)
+        amounts = {names.memory: memory // MIB, names.cores: round(compute * 100)} if names else {}
+        return {self.resource(size): 1} | amounts
+
+    def target(self, cards: list[tuple[int, ...]]) -> Target | None:
+        """For a node whose cards hold those sizes. HAMi's nodes need no change."""
+        if self.kind in ("hami", "volcano"):
+            return None
+        largest = max(size for card in cards for size in card)
+        if self.has_one_size_per_node:
+            cards = [(largest,) * self.per_card(largest)] * len(cards)
+        layouts = [self._layout(card) for card in cards]
+        if not any(layouts):
+            return Target("exclusive")
+        if self.kind in ("time-slicing", "mps"):
+            return Target(self.kind, replicas=len(cards[0]), rename=True)
+        strategy = "mixed" if self.kind == "mig" else ""
+        return Target("mig", layout=tuple(spell_cards(layouts)), mig_strategy=strategy)
+
+    def _layout(self, card: tuple[int, ...]) -> Layout:
+        names = tuple(sorted(self.sizes[each].name for each in card))
+        return None if WHOLE in names or not names else names
+
+
+@functools.cache
+def _sizes(pool: Pool) -> tuple[Size, ...]:
+    if pool.kind.startswith("mig") and (geometry := geometry_of(pool.model)):
+        parts = [
+            Size(each.name, geometry.memory_of(each), each.slices / geometry.whole.slices)
+            for each in geometry.profiles[:-1]
+            if not each.takes_media
+        ]
+    elif pool.kind in ("hami", "volcano"):
+        shares = (n / _HAMI_STEPS for n in range(1, _HAMI_STEPS))
+        parts = [Size(f"{each:.0%}", int(pool.memory * each), each) for each in shares]
+    else:
+        parts = [Size(f"1/{n}", pool.memory // n, 1 / n) for n in _REPLICAS]
+    return (*parts, Size(WHOLE, pool.memory, 1.0))
+
+
+@functools.cache
+def _fits(pool: Pool, card: tuple[int, ...]) -> bool:
+    sizes = [pool.sizes[each] for each in card]
+    if sum(each.compute for each in sizes) > 1 + 1e-9:
+        return False
+    geometry = geometry_of(pool.model) if pool.kind.startswith("mig") else None
+    return not geometry or len(sizes) == 1 or geometry.fits(each.name for each in sizes)

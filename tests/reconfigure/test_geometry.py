@@ -1,0 +1,51 @@
+"""MIG layouts, against a drawing of each card that shares nothing with the product's tables."""
+
+import itertools
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gputally.files import InputError
+from gputally.reconfigure.geometry import geometry_of, spell_cards
+from gputally.reconfigure.target import Target, parse_layouts
+from tests.reconfigure.cards import PROFILES, fits
+
+
+@pytest.mark.parametrize("model", PROFILES)
+def test_every_layout_of_up_to_eight_instances(model):
+    for count in range(1, 9):
+        for layout in itertools.combinations_with_replacement(PROFILES[model], count):
+            assert geometry_of(model).fits(layout) == fits(model, layout), layout
+
+
+def test_one_instance_takes_the_media_engines():
+    geometry = geometry_of("NVIDIA-A100-SXM4-80GB")
+    assert geometry.fits(["1g.10gb+me", *["1g.10gb"] * 6])
+    assert not geometry.fits(["1g.10gb+me"] * 2)
+
+
+@pytest.mark.parametrize(
+    "model", ["Tesla T4", "NVIDIA RTX A3000", "NVIDIA GH200 480GB", "NVIDIA GB200"]
+)
+def test_a_like_name_is_not_taken_for_a_known_card(model):
+    assert geometry_of(model) is None
+
+
+LAYOUT = st.lists(st.sampled_from(["1g.10gb", "1g.10gb+me", "3g.40gb"]), min_size=1, max_size=7)
+
+
+@given(st.lists(st.none() | LAYOUT.map(sorted).map(tuple), min_size=1, max_size=16))
+def test_what_is_shown_can_be_typed_back(layouts):
+    assert Target("mig", layout=tuple(spell_cards(layouts))).layouts(len(layouts)) == (*layouts,)
+
+
+@given(st.lists(st.text("0137-,=x×g.b+me alof\n"), max_size=3))
+def test_any_text_is_a_layout_or_one_line_of_error(texts):
+    try:
+        layouts = parse_layouts(tuple(texts))
+    except InputError as error:
+        assert "\n" not in str(error)  # noqa: PT017
+    else:
+        assert all(each is None or Counter(each).total() <= 99 for each in layouts.values())
