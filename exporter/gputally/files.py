@@ -9,16 +9,14 @@ from typing import Any, TypeVar
 import msgspec
 import yaml
 
+from gputally.errors import InputError as InputError
+
 MAX_FILE_BYTES = 2**20
 MAX_VALUES = 200_000  # after aliases are expanded
 
 _YAML_FIXES = {"'`'": "remove the Markdown fence", "'\\t'": "indent with spaces, not tabs"}
 
 T = TypeVar("T")
-
-
-class InputError(Exception):
-    """Something that the user gave is wrong. The message is one line, fit to show as it is."""
 
 
 def read_text(path: Path) -> str:

@@ -28,4 +28,4 @@ def serve(stack):
 
 @pytest.fixture(autouse=True)
 def _no_pauses(monkeypatch):
-    monkeypatch.setattr("gputally.chargeback.client.RETRY_PAUSES", (0, 0, 0))
+    monkeypatch.setattr("gputally.clients.http.RETRY_PAUSES", (0, 0, 0))

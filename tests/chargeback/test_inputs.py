@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from gputally.chargeback import period, rates
 from gputally.chargeback.rates import Product
-from gputally.chargeback.store import parse_selector
+from gputally.clients.prometheus import parse_selector
 from gputally.files import InputError
 from tests.chargeback.stores import refusal, unix
 

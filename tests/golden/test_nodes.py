@@ -33,8 +33,7 @@ class Served(NamedTuple):
 
 
 def serve(name):
-    numbers = itertools.count(1)
-    with mock.patch("uuid.uuid4", lambda: uuid.UUID(int=next(numbers))):
+    with mock.patch("uuid.uuid4", side_effect=(uuid.UUID(int=n) for n in itertools.count(1))):
         scenario = Scenario(name)
     with scenario, agent_in_thread(scenario.node, 0.1) as agent:
         snapshot_when_true(agent, scenario.node)

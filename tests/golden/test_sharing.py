@@ -4,9 +4,9 @@
 
 import pytest
 
-from tests.control.conftest import server, sharing, world
-from tests.control.test_suggest import node, prometheus
 from tests.golden.comparing import expect, expect_json
+from tests.reconfigure.conftest import server, sharing, world
+from tests.reconfigure.test_suggest import node, prometheus
 
 pytestmark = pytest.mark.xdist_group("control")
 

@@ -8,11 +8,12 @@ import msgspec
 import pytest
 
 from gputally.agent.settings import Config
+from gputally.clients import credentials
 from gputally.simulator.allocators import DevicePlugin, Hami
 from gputally.simulator.hardware import GIB, T4
 from gputally.simulator.node import SimNode
 from gputally.simulator.pods import SimContainer, SimPod
-from gputally.sources.kubernetes import credentials, watch
+from gputally.sources.kubernetes import watch
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.xdist_group("apiserver")

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from gputally import sharing
 from gputally.agent.settings import Settings
+from gputally.clients import credentials
 from gputally.model.allocation import Holdings
 from gputally.model.hardware import Card, Process
 from gputally.model.problems import Problem
@@ -15,7 +16,6 @@ from gputally.model.snapshot import SourceStatus
 from gputally.sources.cluster import ClusterSource
 from gputally.sources.dcgm import Dcgm
 from gputally.sources.hami import HamiCaches
-from gputally.sources.kubernetes import credentials
 from gputally.sources.kubernetes.pods import Interest
 from gputally.sources.nvml.driver import Driver
 from gputally.sources.proc import NO_HOST_PIDS, ProcessTable

@@ -4,7 +4,6 @@ from collections import defaultdict
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from gputally.chargeback.client import Client
 from gputally.chargeback.period import SECOND
 from gputally.chargeback.usage import (
     CONTAINER_INFO,
@@ -18,13 +17,14 @@ from gputally.chargeback.usage import (
     Slice,
     since_of,
 )
-from gputally.files import InputError
+from gputally.clients.http import HttpClient
+from gputally.errors import ServerError
 
 _METER_OF = {metric: name for name, meter in METERS.items() for metric in meter.counters}
 _COUNTED_TO = "gputally_ledger_timestamp_seconds"
 
 
-async def read(client: Client, now: int) -> Slice:
+async def read(client: HttpClient, now: int) -> Slice:
     try:
         families = text_string_to_metric_families((await client.get("/metrics")).decode())
         samples = [sample for family in families for sample in family.samples]
@@ -49,9 +49,9 @@ async def read(client: Client, now: int) -> Slice:
         if entry.meter == "card":
             cards[entry.labels["node"]].append(entry.labels)
     if not cards:
-        raise InputError(
-            f"{client.name} serves no ledger counters; check that it is a gputally agent, "
-            "or give one that has just started ten seconds"
+        raise ServerError(
+            f"{client.name} serves no ledger counters",
+            "check that it is a gputally agent, or give one that has just started ten seconds",
         )
     clocks = {e.labels["node"]: round(e.value * SECOND) for e in samples if e.name == _COUNTED_TO}
     nodes = [_presence(node, each, clocks.get(node, now)) for node, each in cards.items()]

@@ -10,10 +10,9 @@ from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mappi
 from msgspec.structs import replace
 
 from gputally.chargeback import timeline
-from gputally.chargeback.client import TooMuchError
 from gputally.chargeback.period import Window
 from gputally.chargeback.readings import Track
-from gputally.chargeback.store import Metric, Store, exposed, gather
+from gputally.chargeback.store import Metric, Store, gather
 from gputally.chargeback.timeline import HEARTBEAT, HORIZON, Timeline
 from gputally.chargeback.usage import (
     CONTAINER_INFO,
@@ -29,6 +28,8 @@ from gputally.chargeback.usage import (
     parse_since,
     since_of,
 )
+from gputally.clients.http import TooMuchError
+from gputally.clients.prometheus import exposed
 
 NODES_AT_ONCE = 10
 

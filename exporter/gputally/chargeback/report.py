@@ -9,12 +9,13 @@ from msgspec.structs import replace
 from gputally.chargeback import agent, history, prometheus
 from gputally.chargeback.archive import Archive
 from gputally.chargeback.bill import Bill, Terms, draw_up
-from gputally.chargeback.client import Client, Endpoint
 from gputally.chargeback.coverage import Audit
 from gputally.chargeback.period import Period
 from gputally.chargeback.store import Store
 from gputally.chargeback.tally import Tally
 from gputally.chargeback.usage import MeterName, Slice
+from gputally.clients.http import Connection, HttpClient
+from gputally.clients.prometheus import Prometheus
 
 _UNDATED = "An agent's totals have no dates, so the prices are those of the period's first day."
 
@@ -24,7 +25,7 @@ async def from_store(
     terms: Terms,
     now: int,
     *,
-    endpoint: Endpoint | None,
+    endpoint: Connection | None,
     archive: Path | None = None,
     matchers: Sequence[str] = (),
     with_days: bool = False,
@@ -33,7 +34,7 @@ async def from_store(
     """Needs an endpoint, an archive or both. `with_days` keeps days apart even if rows do not."""
     period, audit = terms.period, Audit(terms.period)
     daily = terms.daily or with_days or bool(archive)
-    async with Client(endpoint) if endpoint else contextlib.nullcontext() as client:
+    async with Prometheus(endpoint) if endpoint else contextlib.nullcontext() as client:
         store = Store(client, matchers) if client else None
         parts: AsyncIterator[Slice]
         if archive:
@@ -53,9 +54,9 @@ async def from_store(
     return draw_up(tally, terms, audit.result(), source, has_days=daily)
 
 
-async def from_agent(tally: Tally, terms: Terms, now: int, endpoint: Endpoint) -> Bill:
+async def from_agent(tally: Tally, terms: Terms, now: int, endpoint: Connection) -> Bill:
     """The period becomes the whole life of the agent's counters."""
-    async with Client(endpoint) as client:
+    async with HttpClient(endpoint) as client:
         part = await agent.read(client, now)
     period = Period(part.start, part.end, terms.period.zone)
     dates = terms.rates.dates if terms.rates else ()

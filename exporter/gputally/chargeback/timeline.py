@@ -7,8 +7,9 @@ from collections.abc import Collection, Iterable, Sequence
 
 from gputally.chargeback.period import DAY, HOUR, MINUTE, SECOND, Window
 from gputally.chargeback.readings import NEWBORN, Edge
-from gputally.chargeback.store import Metric, Store, exposed, gather
+from gputally.chargeback.store import Metric, Store, gather
 from gputally.chargeback.usage import CARD_SECONDS, Presence, Sighting
+from gputally.clients.prometheus import exposed
 
 HEARTBEAT = Metric(CARD_SECONDS, 'state="charged"')
 HORIZON = 31 * DAY  # how far from a period its neighbouring samples are looked for

@@ -8,7 +8,7 @@ import click
 
 from gputally import __version__
 from gputally.cli import commands
-from gputally.files import InputError
+from gputally.errors import GputallyError
 
 
 class _LazyGroup(click.Group):
@@ -24,7 +24,7 @@ class _LazyGroup(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except InputError as error:
+        except GputallyError as error:
             click.echo(f"Error: {error}", err=True)
             ctx.exit(2)
 

@@ -1,6 +1,5 @@
 """The flags that say which agents to read: a cluster's, as kubectl finds it, or one at a URL."""
 
-import functools
 import ssl
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,8 +8,8 @@ from typing import TYPE_CHECKING
 import click
 
 from gputally.cli.params import Duration, Url, together
+from gputally.clients import credentials
 from gputally.files import InputError
-from gputally.sources.kubernetes import credentials
 
 if TYPE_CHECKING:
     from gputally.sources.agents import ClusterAgents, OneAgent
@@ -73,7 +72,7 @@ class Target:
 
         if self.agent:
             return OneAgent(self.agent, self._tls(), self.request_timeout)
-        sign_in = functools.partial(credentials.of_the_user, self.kubeconfig, self.context)
+        sign_in = credentials.Kubeconfig(self.kubeconfig, self.context).endpoint
         return ClusterAgents(sign_in, self.agent_namespace, self.request_timeout)
 
     def chosen_namespace(self, *, default_to_all: bool = False) -> str | None:
@@ -82,13 +81,7 @@ class Target:
             return None if self.all_namespaces else self.namespace
         if self.agent or default_to_all:
             return None
-        if credentials.uses_own_account(self.kubeconfig, self.context):
-            return (credentials.SERVICE_ACCOUNT / "namespace").read_text().strip()
-        from kubernetes.config.kube_config import KubeConfigLoader, KubeConfigMerger
-
-        merged = KubeConfigMerger(credentials.kubeconfigs(self.kubeconfig))
-        loader = KubeConfigLoader(merged.config, self.context)
-        return str(loader.current_context["context"].get("namespace") or "default")
+        return credentials.Kubeconfig(self.kubeconfig, self.context).namespace()
 
     def _tls(self) -> ssl.SSLContext:
         flag = "--agent-ca"

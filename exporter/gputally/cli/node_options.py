@@ -10,7 +10,7 @@ import click
 
 from gputally.agent.settings import Settings, load_config
 from gputally.cli.params import Decorator, Duration, Url, together
-from gputally.sources.kubernetes.credentials import from_kubeconfig
+from gputally.clients.credentials import from_kubeconfig
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _DIRECTORY = click.Path(exists=True, file_okay=False, path_type=Path)

@@ -1,6 +1,5 @@
 """The flags that say how to reach a Prometheus HTTP API."""
 
-import base64
 import os
 import re
 from collections.abc import Mapping
@@ -10,10 +9,12 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from gputally.cli.params import Duration, together
-from gputally.files import InputError, read_text
+from gputally.clients.urls import basic_authorization
+from gputally.errors import InputError
+from gputally.files import read_text
 
 if TYPE_CHECKING:
-    from gputally.chargeback.client import Endpoint
+    from gputally.clients.http import Connection
 
 PATH = click.Path(dir_okay=False, path_type=Path)
 _OPTIONS: dict[str, dict[str, Any]] = {
@@ -31,8 +32,8 @@ prometheus_options = together(
 )
 
 
-def endpoint(url: str, flags: Mapping[str, Any]) -> "Endpoint":
-    from gputally.chargeback.client import Endpoint
+def connection(url: str, flags: Mapping[str, Any]) -> "Connection":
+    from gputally.clients.http import Connection
 
     if flags["key_file"] and not flags["cert_file"]:
         raise InputError("--key-file needs --cert-file")
@@ -43,7 +44,7 @@ def endpoint(url: str, flags: Mapping[str, Any]) -> "Endpoint":
             raise InputError("a header or token is not one line of ASCII like 'X-Scope-OrgID: a'")
         headers.append((match[1], match[2]))
     rest = {name: flags[name] for name in ("ca_file", "cert_file", "key_file", "timeout")}
-    return Endpoint(url, headers, **rest)
+    return Connection(url, headers, **rest)
 
 
 def _credentials(flags: Mapping[str, Any]) -> list[str]:
@@ -55,7 +56,7 @@ def _credentials(flags: Mapping[str, Any]) -> list[str]:
         pair = f"{user}:{password}" if password else user
         if ":" not in pair:
             raise InputError("--basic-auth needs --password-file or GPUTALLY_PASSWORD")
-        lines.append(f"Authorization: Basic {base64.b64encode(os.fsencode(pair)).decode()}")
+        lines.append(f"Authorization: {basic_authorization(os.fsencode(pair))}")
     elif flags["password_file"]:
         raise InputError("--password-file needs --basic-auth USER")
     return lines
@@ -63,3 +64,6 @@ def _credentials(flags: Mapping[str, Any]) -> list[str]:
 
 def _secret(path: Path | None, variable: str) -> str:
     return (read_text(path) if path else os.environ.get(variable, "")).strip()
+
+
+endpoint = connection  # until `sharing suggest` uses the new name

@@ -19,11 +19,11 @@ from gputally.chargeback import period, prometheus, rates, report
 from gputally.chargeback.bill import REMAINDERS, Basis, Bill, Terms
 from gputally.chargeback.coverage import REQUIRED
 from gputally.chargeback.formats import csv, focus, html, json, words
-from gputally.chargeback.store import parse_selector
 from gputally.chargeback.tally import DIMENSIONS, Tally
 from gputally.cli.output import write_whole
 from gputally.cli.prometheus_options import endpoint
 from gputally.cli.views import bill as bill_view
+from gputally.clients.prometheus import parse_selector
 from gputally.files import InputError
 
 

@@ -7,12 +7,12 @@ import aiohttp
 import msgspec
 from msgspec.structs import replace
 
+from gputally.clients.credentials import Endpoint
+from gputally.clients.kubernetes import Api, ApiError
 from gputally.doctor.findings import Finding, failure, ok, warning
 from gputally.doctor.snapshot import diagnose
 from gputally.sharing.resources import Resources
 from gputally.sources.agents import SELECTOR, AgentsError, ClusterAgents, ListedPod, NodeReading
-from gputally.sources.kubernetes.api import Api, ApiError
-from gputally.sources.kubernetes.credentials import Endpoint
 
 _LABEL_IT = "label it nvidia.com/gpu.present=true, and check nodeSelector and tolerations"
 _INSIDE = "to check it from inside, run gputally doctor in that pod with kubectl exec"

@@ -5,11 +5,10 @@ from collections.abc import Collection, Iterator, Sequence
 
 from msgspec.structs import replace
 
-from gputally.chargeback.client import Client, Endpoint
-from gputally.chargeback.store import Store, exposed
-from gputally.chargeback.usage import Labels
+from gputally.clients.http import Connection
+from gputally.clients.prometheus import Labels, Prometheus, exposed
 from gputally.doctor.findings import Finding, failure, ok, warning
-from gputally.files import InputError
+from gputally.errors import ServerError
 
 _RENAMED = ("exported_namespace", "exported_pod", "exported_container", "exported_node")
 _PER_CONTAINER = "gputally_container_unallocated"  # every live container has it
@@ -23,7 +22,7 @@ _HONOUR = (
 
 
 async def examine(
-    endpoint: Endpoint, matchers: Sequence[str], nodes: Collection[str]
+    connection: Connection, matchers: Sequence[str], nodes: Collection[str]
 ) -> list[Finding]:
     """`nodes` are known to have a working agent."""
 
@@ -33,8 +32,7 @@ async def examine(
     built, named = series("gputally_build_info"), series("up", 'job=~".*gputally.*"')
     # Under another job name, an agent is known by what it served before.
     known = f"{named} or {series('up')} and on (job, instance) last_over_time({built}[1d])"
-    async with Client(endpoint) as client:
-        store = Store(client)
+    async with Prometheus(connection) as store:
         try:
             agents = [labels for labels, _ in await store.instant(built)]
             targets = await store.instant(known)
@@ -43,7 +41,7 @@ async def examine(
                 for label in _RENAMED
                 if await store.instant("count(" + series(_PER_CONTAINER, f'{label}!=""') + ")")
             ]
-        except InputError as error:
+        except ServerError as error:
             return [failure("prometheus", str(error))]
     return [*_targets(agents, targets, nodes), *_labels(agents, renamed)]
 

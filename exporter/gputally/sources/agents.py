@@ -12,12 +12,12 @@ import aiohttp
 import msgspec
 
 from gputally import __version__
+from gputally.clients.credentials import Endpoint
+from gputally.clients.replies import read_up_to
 from gputally.files import InputError
 from gputally.model import Record
 from gputally.model.snapshot import Snapshot, SnapshotReply
 from gputally.model.text import as_text
-from gputally.sources.kubernetes.credentials import Endpoint
-from gputally.sources.replies import read_up_to
 
 SELECTOR = "app.kubernetes.io/name=gputally,app.kubernetes.io/component=agent"
 USUAL_NAMESPACE = "gputally"

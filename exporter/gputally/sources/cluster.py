@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Callable, Set
 from pathlib import Path
 
+from gputally.clients.credentials import Endpoint
 from gputally.model.cluster import Cluster
 from gputally.sources.kubelet.source import Kubelet
-from gputally.sources.kubernetes.credentials import Endpoint
 from gputally.sources.kubernetes.pods import Interest
 from gputally.sources.kubernetes.source import ApiServer
 

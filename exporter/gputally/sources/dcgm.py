@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 from yarl import URL
 
+from gputally.clients.replies import read_up_to
 from gputally.model.hardware import Card
 from gputally.sources.health import Health
-from gputally.sources.replies import read_up_to
 
 # Before dcgm-exporter 4.9.0, and since.
 METRICS = ("DCGM_FI_PROF_GR_ENGINE_ACTIVE", "DCGM_FI_PROF_GR_ENGINE_UTIL_RATIO")

@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from gputally.clients.credentials import is_in_a_pod
 from gputally.model.hardware import Process
 from gputally.model.text import as_text
 from gputally.sources import cgroup
-from gputally.sources.kubernetes.credentials import is_in_a_pod
 
 _INNER_PID = re.compile(r"^NSpid:.*\t(\d+)$", re.MULTILINE)
 _MAX_CGROUP_SHOWN = 512

@@ -1,6 +1,5 @@
 import asyncio
 import dataclasses
-import functools
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -18,9 +17,9 @@ from gputally.cli.prometheus_options import endpoint, prometheus_options
 from gputally.cli.running import quieten_grpc
 from gputally.cli.views.figures import some_of
 from gputally.cli.views.terminal import Terminal
+from gputally.clients import credentials
 from gputally.doctor.findings import Finding
 from gputally.model.text import as_text
-from gputally.sources.kubernetes import credentials
 
 _NODE_FLAGS = [field.name for field in dataclasses.fields(Settings)]
 _MARKS = {"ok": ("ok", "green"), "warning": ("WARN", "yellow"), "failure": ("FAIL", "bold red")}
@@ -75,7 +74,7 @@ def _likely_scope(flags: Mapping[str, Any]) -> str:
     if given - {"kubeconfig"}:
         return "node"
     if (
-        credentials.has_kubeconfig(flags["kubeconfig"], flags["context"])
+        credentials.Kubeconfig(flags["kubeconfig"], flags["context"]).exists
         or flags["agent_namespace"]
     ):
         return "cluster"
@@ -83,7 +82,7 @@ def _likely_scope(flags: Mapping[str, Any]) -> str:
 
 
 async def _examine(scope: str, flags: Mapping[str, Any]) -> list[Finding]:
-    from gputally.chargeback.store import parse_selector
+    from gputally.clients.prometheus import parse_selector
     from gputally.doctor import cluster, node, prometheus
 
     # First, so that a bad flag is refused at once.
@@ -94,7 +93,7 @@ async def _examine(scope: str, flags: Mapping[str, Any]) -> list[Finding]:
         settings = settings_from({name: flags[name] for name in _NODE_FLAGS})
         findings = [replace(e, node=settings.node_name) for e in await node.examine(settings)]
     elif scope == "cluster":
-        sign_in = functools.partial(credentials.of_the_user, flags["kubeconfig"], flags["context"])
+        sign_in = credentials.Kubeconfig(flags["kubeconfig"], flags["context"]).endpoint
         findings = await cluster.examine(sign_in, flags["agent_namespace"])
     if server:
         answering = {each.node for each in findings if (each.check, each.status) == ("agent", "ok")}

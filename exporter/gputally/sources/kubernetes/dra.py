@@ -4,9 +4,9 @@ from typing import Any
 
 import msgspec
 
+from gputally.clients.kubernetes import Api, ApiError
 from gputally.model.cluster import ClaimedDevice, ClaimSharing
 from gputally.sources.kubernetes import objects
-from gputally.sources.kubernetes.api import Api, ApiError
 from gputally.sources.kubernetes.quantity import parse_quantity
 
 DRIVER = "gpu.nvidia.com"

@@ -6,11 +6,11 @@ from typing import Any, Generic, TypeVar
 
 import aiohttp
 
+from gputally.clients.credentials import Endpoint
+from gputally.clients.kubernetes import Api, ApiError
 from gputally.model.cluster import ClaimedDevice, ClaimSharing, Metadata
 from gputally.sources.health import Health
 from gputally.sources.kubernetes import dra, objects
-from gputally.sources.kubernetes.api import Api, ApiError
-from gputally.sources.kubernetes.credentials import Endpoint
 from gputally.sources.kubernetes.pods import Interest, PodStore
 from gputally.sources.kubernetes.watch import Watch
 

@@ -9,8 +9,8 @@ from typing import Generic, Protocol, TypeVar
 
 import msgspec
 
+from gputally.clients.kubernetes import Api, ApiError, refusal
 from gputally.sources.health import Health
-from gputally.sources.kubernetes.api import Api, ApiError, refusal
 from gputally.sources.kubernetes.objects import Object
 
 # The server is asked to end each watch in time. One that outlasts this has gone silent.

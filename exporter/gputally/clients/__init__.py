@@ -1,0 +1,1 @@
+"""The one way to reach each server: Kubernetes, Prometheus and the agents."""

@@ -1,0 +1,263 @@
+"""Agents' snapshots: a whole cluster's through the API server's pod proxy, or one URL's."""
+
+import asyncio
+import ssl
+from collections.abc import Collection
+from typing import Self
+from urllib.parse import urlsplit
+
+import aiohttp
+import msgspec
+
+from gputally import __version__
+from gputally.clients.agent_pods import AgentPods, ListedPod
+from gputally.clients.kubernetes import Api, ApiError, Reply
+from gputally.clients.replies import read_up_to
+from gputally.clients.urls import split_login
+from gputally.errors import GputallyError, ServerError
+from gputally.model import Record
+from gputally.model.problems import Problem
+from gputally.model.snapshot import Snapshot, SnapshotReply
+
+VIEWER_ROLE = "gputally-viewer"
+TIMEOUT_SECONDS = 10.0
+MAX_REPLY_BYTES = 32 * 2**20
+WANTS_CREDENTIALS = "wants-credentials"  # the code for an agent that is sound, but locked
+_ROUTE = "/api/v1/snapshot"
+_AT_ONCE = 64
+_CREDENTIALS = {401: "a password", 403: "a client certificate"}
+_IS_IT_ONE = "is that a gputally agent?"
+
+
+class AgentError(ServerError):
+    """An agent could not be read."""
+
+
+class NodeReading(Record, frozen=True):
+    """A node's snapshot, or the likely cause of its absence. All its text is untrusted."""
+
+    node: str
+    snapshot: Snapshot | None = None
+    failure: Problem | None = None
+
+    @classmethod
+    def failed(cls, node: str, error: GputallyError) -> Self:
+        return cls(node, failure=Problem(error.code, error.message, error.fix))
+
+    @property
+    def problem(self) -> str:
+        """The failure as one line, or ""."""
+        return str(GputallyError(self.failure.message, self.failure.fix)) if self.failure else ""
+
+
+class OneAgent:
+    """The agent at a URL, which may hold a user and a password. Use it with `async with`."""
+
+    def __init__(
+        self, url: str, tls: ssl.SSLContext | None = None, timeout: float = TIMEOUT_SECONDS
+    ) -> None:
+        url, self._login = split_login(url)
+        parts = urlsplit(url)
+        path = parts.path.rstrip("/").removesuffix("/metrics").removesuffix(_ROUTE)
+        self.url = f"{parts.scheme}://{parts.netloc}{path}"
+        self._tls, self._timeout = tls, timeout
+
+    async def __aenter__(self) -> Self:
+        self._session = aiohttp.ClientSession(
+            headers={"User-Agent": f"gputally/{__version__}", **self._login},
+            timeout=aiohttp.ClientTimeout(total=self._timeout),
+        )
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._session.close()
+
+    async def read(self, nodes: Collection[str] | None = None) -> list[NodeReading]:
+        """One reading for each node that it speaks of, or for each of `nodes`."""
+        try:
+            snapshots = _snapshots(await self._ask())
+        except AgentError as error:
+            raise AgentError(f"{self.url}: {error.message}", error.fix, code=error.code) from error
+        found = {snapshot.node: NodeReading(snapshot.node, snapshot) for snapshot in snapshots}
+        elsewhere = AgentError("that agent is not this node's", code="wrong-node")
+        names = sorted(nodes) if nodes else found
+        return [found.get(node) or NodeReading.failed(node, elsewhere) for node in names]
+
+    async def read_node(self, node: str) -> NodeReading:
+        """One node's reading. Any failure is in it."""
+        try:
+            return (await self.read([node]))[0]
+        except AgentError as error:
+            return NodeReading.failed(node, error)
+
+    async def _ask(self) -> Reply:
+        try:
+            async with self._session.get(
+                self.url + _ROUTE, ssl=self._tls or True, allow_redirects=False
+            ) as response:
+                body = await read_up_to(response, MAX_REPLY_BYTES)
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise self._why_no_answer(error) from error
+        if body is None:
+            raise _too_large()
+        if response.status == 401:
+            fix = "write the URL as http://USER:PASS@HOST"
+            raise AgentError("it wants another password", fix, code=WANTS_CREDENTIALS)
+        if response.status == 403:
+            message = "it wants a client certificate that it allows"
+            raise AgentError(message, "pass --agent-cert", code=WANTS_CREDENTIALS)
+        return Reply(response.status, body)
+
+    def _why_no_answer(self, error: Exception) -> AgentError:
+        if isinstance(error, aiohttp.ClientConnectorCertificateError):
+            fix = "pass its CA with --agent-ca"
+            return AgentError("its certificate is not trusted", fix, code="tls")
+        if isinstance(error, aiohttp.ClientSSLError):
+            return AgentError("no TLS there", "try http://", code="tls")
+        if isinstance(error, aiohttp.ClientConnectorError | aiohttp.InvalidURL | TimeoutError):
+            fix = "check the address, and that the agent runs"
+            return AgentError("no answer", fix, code="unreachable")
+        if self.url.startswith("https:"):
+            message = "it hung up, so it may want a client certificate"
+            return AgentError(message, "pass --agent-cert", code=WANTS_CREDENTIALS)
+        return AgentError("it hung up, so it may want TLS", "try https://", code="tls")
+
+
+class ClusterAgents:
+    """Every agent of a cluster. `namespace` is the agents' own; by default any."""
+
+    def __init__(
+        self, api: Api, namespace: str | None = None, timeout: float = TIMEOUT_SECONDS
+    ) -> None:
+        self.api = api
+        self.pods = AgentPods(api, namespace)
+        self._namespace, self._timeout = namespace, timeout
+        self._turns = asyncio.Semaphore(_AT_ONCE)
+
+    async def read(self, nodes: Collection[str] | None = None) -> list[NodeReading]:
+        """One reading for each node that has an agent, or for each of `nodes`; sorted by name."""
+        await self.pods.list_all()
+        if not self.pods.by_node:
+            where = f"namespace {self._namespace}" if self._namespace else "the cluster"
+            fix = "install the chart, or pass --agent URL"
+            raise AgentError(f"no agent in {where}", fix, code="no-agent")
+        return await self.read_listed(nodes or self.pods.by_node)
+
+    async def read_listed(self, nodes: Collection[str]) -> list[NodeReading]:
+        """The readings of these nodes, from the pods that were last listed."""
+        return await asyncio.gather(*map(self._read_listed, sorted(nodes)))
+
+    async def read_node(self, node: str) -> NodeReading:
+        """One node's reading, for a loop: a single request for as long as its agent answers.
+
+        Any failure is in the reading.
+        """
+        try:
+            if not self.pods.is_listed:
+                await self.pods.list_all()
+            pod, reading = self.pods.by_node.get(node), await self._read_listed(node)
+            if reading.snapshot is None:  # its pod may have been replaced
+                await self.pods.list_node(node)
+                if self.pods.by_node.get(node) != pod:
+                    return await self._read_listed(node)
+        except GputallyError as error:
+            return NodeReading.failed(node, error)
+        return reading
+
+    async def _read_listed(self, node: str) -> NodeReading:
+        try:
+            if (pod := self.pods.by_node.get(node)) is None:
+                fix = "check the DaemonSet's selectors"
+                raise AgentError("no agent runs there", fix, code="no-agent")
+            async with self._turns:
+                snapshots = _snapshots(await self._ask(pod))
+            if own := [snapshot for snapshot in snapshots if snapshot.node == node]:
+                return NodeReading(node, own[0])
+            fix = "check its --node-name"
+            raise AgentError("its agent speaks of another node", fix, code="wrong-node")
+        except ServerError as error:
+            return NodeReading.failed(node, error)
+
+    async def _ask(self, pod: ListedPod) -> Reply:
+        agent = f"agent {pod.namespace}/{pod.name}"
+        if pod.trouble:
+            message = f"{agent} is not running ({pod.trouble})"
+            raise AgentError(message, "describe that pod", code="not-running")
+        if pod.metrics_port is None:
+            message = f"{agent} has no port named metrics"
+            raise AgentError(message, "give its port that name", code="unreachable")
+        said = []
+        # Nothing on a pod says for certain whether it serves TLS, so both are tried.
+        for scheme in ("https", "http") if pod.probed_with_tls else ("http", "https"):
+            reply = await self._proxy(pod, scheme)
+            if reply.status == 200:
+                return reply
+            api_message = reply.api_message()
+            if api_message is None and (wanted := _CREDENTIALS.get(reply.status)):
+                message = f"{agent} wants {wanted}, which the pod proxy cannot carry"
+                raise AgentError(message, "use --agent", code=WANTS_CREDENTIALS)
+            if reply.status == 403:
+                message = f"you may not get pods/proxy in {pod.namespace}"
+                raise AgentError(
+                    message, f"ask for the ClusterRole {VIEWER_ROLE}", code="forbidden"
+                )
+            if reply.status not in (400, 502, 503):
+                return reply
+            said.append(api_message or "")
+        raise _why_shut_out(agent, " ".join(said))
+
+    async def _proxy(self, pod: ListedPod, scheme: str) -> Reply:
+        path = f"/api/v1/namespaces/{pod.namespace}/pods/{scheme}:{pod.name}:{pod.metrics_port}"
+        try:
+            return await self.api.ask_pod(
+                path, _ROUTE, seconds=self._timeout, limit=MAX_REPLY_BYTES
+            )
+        except ApiError as error:
+            if error.code == "too-large":
+                raise _too_large() from error
+            if error.code != "timeout":
+                raise
+            raise AgentError(
+                f"agent {pod.namespace}/{pod.name} gave no answer in {self._timeout:g} s",
+                "a NetworkPolicy or firewall may shut the API server out, or the node is down",
+                code="timeout",
+            ) from error
+
+
+Agents = ClusterAgents | OneAgent
+
+
+def _why_shut_out(agent: str, said: str) -> AgentError:
+    """Reads the API server's words, since its proxy gives one status for every cause."""
+    if "connection refused" in said:
+        fix = "it may be restarting, or a NetworkPolicy rejects the proxy"
+        return AgentError(f"{agent} refuses connections", fix, code="unreachable")
+    if any(sign in said for sign in ("timeout", "no route", "unreachable")):
+        message = f"{agent} cannot be reached from the API server"
+        return AgentError(message, "check NetworkPolicies and firewalls", code="unreachable")
+    if any(sign in said for sign in ("tls:", "EOF", "reset", "broken pipe", "closed")):
+        message = f"{agent} hangs up; it may want a client certificate, which the pod proxy lacks"
+        return AgentError(message, "use --agent", code=WANTS_CREDENTIALS)
+    message = f"{agent} cannot be reached through the pod proxy ({said.strip()})"
+    return AgentError(message, "read its log", code="unreachable")
+
+
+def _too_large() -> AgentError:
+    return AgentError("the answer passes the limit of 32 MiB", _IS_IT_ONE, code="too-large")
+
+
+class _Versioned(Record, frozen=True):
+    version: int
+
+
+def _snapshots(reply: Reply) -> tuple[Snapshot, ...]:
+    if reply.status != 200:
+        raise AgentError(f"{_ROUTE} answers {reply.api_message() or reply.status}", _IS_IT_ONE)
+    try:
+        version = msgspec.json.decode(reply.body, type=_Versioned).version
+        if version == SnapshotReply(()).version:
+            return msgspec.json.decode(reply.body, type=SnapshotReply).nodes
+    except (ValueError, RecursionError) as error:
+        raise AgentError("the answer is no snapshot", _IS_IT_ONE) from error
+    fix = "upgrade gputally on this machine"
+    raise AgentError(f"the snapshot has version {version}", fix, code="newer-agent")

@@ -1,0 +1,151 @@
+"""Where the API server is, and how to sign in to it."""
+
+import contextlib
+import os
+import ssl
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+from gputally.errors import InputError
+
+SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+_RENEW_SECONDS = 60  # tokens in files rotate
+_EXPIRY_MARGIN_SECONDS = 10
+
+
+class CredentialsError(InputError):
+    code = "no-credentials"
+
+
+class Endpoint(NamedTuple):
+    url: str
+    tls: ssl.SSLContext
+    headers: dict[str, str]
+    server_name: str | None = None
+    proxy: str | None = None
+    renew_after: float = _RENEW_SECONDS
+
+
+Credentials = Callable[[], Endpoint]  # it may block, and raises CredentialsError
+
+
+def is_in_a_pod() -> bool:
+    return bool(os.environ.get("KUBERNETES_SERVICE_HOST"))
+
+
+def in_cluster(account: Path = SERVICE_ACCOUNT) -> Endpoint:
+    host = os.environ.get("KUBERNETES_SERVICE_HOST")
+    if not host:
+        raise CredentialsError("not in a cluster", "pass --kubeconfig to attribute use to pods")
+    try:
+        token = (account / "token").read_text().strip()
+        tls = ssl.create_default_context(cafile=account / "ca.crt")
+    except OSError as error:
+        raise CredentialsError(
+            f"cannot read {account} ({error.strerror})", "set automountServiceAccountToken: true"
+        ) from error
+    port = os.environ.get("KUBERNETES_SERVICE_PORT", "443")
+    url = f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
+    return Endpoint(url, _lenient(tls), {"Authorization": f"Bearer {token}"})
+
+
+def from_kubeconfig(path: Path | None, context: str | None = None) -> Endpoint:
+    # Imported here, since the in-cluster agent has no use for its 40 MiB.
+    from kubernetes import client
+
+    settings = client.Configuration()
+    with _loading(path, context) as loader:
+        loader.load_and_set(settings)
+        tls = ssl.create_default_context(cafile=settings.ssl_ca_cert)
+        if not settings.verify_ssl:
+            tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
+        if settings.cert_file:
+            tls.load_cert_chain(settings.cert_file, settings.key_file)
+        # Not from `settings`, which would run a plugin again if its token ends within minutes.
+        headers = {"Authorization": loader.token} if hasattr(loader, "token") else {}
+        url = settings.host.rstrip("/")
+        proxy = _proxy_to(url, getattr(loader, "proxy", None))
+    endpoint = Endpoint(url, _lenient(tls), headers, settings.tls_server_name, proxy)
+    if expiry := getattr(loader, "expiry", None):  # a plugin may prompt, so it runs only when due
+        left = expiry.timestamp() - time.time() - _EXPIRY_MARGIN_SECONDS
+        return endpoint._replace(renew_after=max(left, _EXPIRY_MARGIN_SECONDS))
+    return endpoint
+
+
+class Kubeconfig(NamedTuple):
+    """The cluster that kubectl would use with these flags. In a pod that may be the pod's own."""
+
+    path: Path | None = None
+    context: str | None = None
+
+    @property
+    def exists(self) -> bool:
+        """Whether one was named, or stands where kubectl looks."""
+        found = (os.path.isfile(path) for path in _paths(self.path).split(os.pathsep))  # noqa: PTH113
+        return bool(self.path or self.context) or any(found)
+
+    def endpoint(self) -> Endpoint:
+        return in_cluster() if self._is_own_account() else from_kubeconfig(*self)
+
+    def namespace(self) -> str:
+        if self._is_own_account():
+            return (SERVICE_ACCOUNT / "namespace").read_text().strip()
+        with _loading(*self) as loader:
+            return str(loader.current_context["context"].get("namespace") or "default")
+
+    def _is_own_account(self) -> bool:
+        return is_in_a_pod() and not self.exists
+
+
+def _paths(path: Path | None) -> str:
+    """The files that kubectl reads. There may be several, as in $PATH."""
+    return str(path or os.environ.get("KUBECONFIG") or Path.home() / ".kube/config")
+
+
+@contextlib.contextmanager
+def _loading(path: Path | None, context: str | None) -> Iterator[Any]:
+    """Yields the library's loader, and blames any failure on the kubeconfig."""
+    from kubernetes.config.kube_config import KubeConfigLoader, KubeConfigMerger
+
+    try:
+        if (config := KubeConfigMerger(_paths(path)).config) is None:
+            raise FileNotFoundError("no configuration found")
+        yield KubeConfigLoader(config, context, config_base_path=None)
+    except CredentialsError:
+        raise
+    except Exception as error:  # the library raises whatever a malformed file leads it to
+        reason = str(error).split("\n")[0]
+        raise CredentialsError(
+            f"cannot use the kubeconfig {path or 'of this user'} ({reason})",
+            "check it with kubectl version",
+        ) from error
+
+
+def _proxy_to(url: str, proxy_url: str | None) -> str | None:
+    """As kubectl chooses it: the kubeconfig's, or else the environment's but not to loopback."""
+    from urllib.request import getproxies_environment
+
+    from kubernetes.client.rest import should_bypass_proxies
+
+    proxies, parts = getproxies_environment(), urlsplit(url)
+    host = parts.hostname or ""
+    is_local = host in ("localhost", "::1") or host.startswith("127.")
+    if not (proxy_url or is_local or should_bypass_proxies(url, proxies.get("no", ""))):
+        proxy_url = proxies.get(parts.scheme)
+    if not proxy_url:
+        return None
+    if proxy_url.startswith("socks"):
+        raise CredentialsError(
+            f"{url} is behind a SOCKS proxy, which gputally cannot use",
+            "name an HTTP proxy, or point a kubeconfig at kubectl proxy",
+        )
+    return proxy_url if "://" in proxy_url else f"http://{proxy_url}"
+
+
+def _lenient(tls: ssl.SSLContext) -> ssl.SSLContext:
+    """Accepts the CAs of older clusters, which Python 3.13 refuses and kubectl does not."""
+    tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    return tls
