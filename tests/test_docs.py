@@ -6,12 +6,12 @@ import msgspec
 import pytest
 
 from gputally.cli.commands import doctor, explain, report, serve, sharing, top
-from gputally.cli.views.survey import Result
+from gputally.fleet.overview import Overview
 from gputally.model.snapshot import SnapshotReply
 from tests.views.grafana import ROOT
 
 
-@pytest.mark.parametrize("document", [SnapshotReply, Result])
+@pytest.mark.parametrize("document", [SnapshotReply, Overview])
 def test_every_json_field_is_documented(document):
     records = msgspec.json.schema(document)["$defs"].values()
     fields = {name for each in records for name in each["properties"]}

@@ -1,3 +1,30 @@
-from gputally.cli import main
+"""Where `gputally`, `kubectl-gputally` and `python -m gputally` start."""
 
-main(prog_name="gputally")
+import os
+import sys
+
+from gputally import boundary
+
+
+def main(name: str | None = None) -> None:
+    """Runs a command. Whatever goes wrong in it, even while it is imported, ends as one line."""
+    sys.unraisablehook = _stop_if_interrupted
+    try:
+        boundary.guard_streams()
+        from gputally import cli
+
+        status = cli.run(name)
+        sys.stdout.flush()
+    except (Exception, KeyboardInterrupt, BaseExceptionGroup) as error:
+        status = boundary.report(error)
+    sys.exit(status)
+
+
+def _stop_if_interrupted(lost: "sys.UnraisableHookArgs") -> None:
+    """Handles an error in a finalizer, where Python would print a traceback and carry on."""
+    if isinstance(lost.exc_value, KeyboardInterrupt):
+        os._exit(boundary.report(lost.exc_value))
+
+
+if __name__ == "__main__":
+    main("gputally")

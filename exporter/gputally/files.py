@@ -14,9 +14,21 @@ from gputally.errors import InputError as InputError
 MAX_FILE_BYTES = 2**20
 MAX_VALUES = 200_000  # after aliases are expanded
 
+_MERGE = "tag:yaml.org,2002:merge"
 _YAML_FIXES = {"'`'": "remove the Markdown fence", "'\\t'": "indent with spaces, not tabs"}
 
 T = TypeVar("T")
+
+
+def is_present(path: Path) -> bool:
+    """Whether something is at that path. A path that cannot be looked up is an InputError."""
+    try:
+        path.stat()
+    except FileNotFoundError:
+        return False
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}", "check the path") from error
+    return True
 
 
 def read_text(path: Path) -> str:
@@ -75,9 +87,9 @@ class _Flattener:
         self._values = 0
 
     def plain(self, node: yaml.Node) -> Any:
-        self._values += 1
+        self._values += 0 if isinstance(node, yaml.ScalarNode) else len(node.value)
         if self._values > MAX_VALUES:
-            raise InputError(f"{self._path}: expands to over {MAX_VALUES} values; remove aliases")
+            raise InputError(f"{self._path}: expands to over {MAX_VALUES} values", "remove aliases")
         if isinstance(node, yaml.SequenceNode):
             return [self.plain(item) for item in node.value if _is_set(item)]
         if isinstance(node, yaml.MappingNode):
@@ -85,19 +97,43 @@ class _Flattener:
         return node.value
 
     def _mapping(self, node: yaml.MappingNode) -> dict[str, Any]:
+        self._check_keys(node)
+        merged, own = {}, {}
+        for key, value in node.value:
+            if key.tag == _MERGE:  # not by PyYAML, which expands a merge without counting
+                merged = self._merge(value)
+            elif _is_set(value):
+                own[key.value] = self.plain(value)
+        return merged | own
+
+    def _merge(self, node: yaml.Node) -> dict[str, Any]:
+        """What `<<` brings in: one mapping's keys, or those of a list, where the first wins."""
+        given, merged = self.plain(node), {}
+        for mapping in reversed(given) if isinstance(given, list) else [given]:
+            if not isinstance(mapping, dict):
+                raise InputError(f"{self._place(node)}: << is given no keys", "name an anchor")
+            merged.update(mapping)
+        return merged
+
+    def _check_keys(self, node: yaml.MappingNode) -> None:
         seen = set()
         for key, value in node.value:
-            where = f"{self._path}, line {key.start_mark.line + 1}"
-            if str(key.value) in seen:
-                raise InputError(f"{where}: the key {key.value!r} is given twice; merge the two")
+            if not isinstance(key, yaml.ScalarNode):
+                raise InputError(f"{self._place(key)}: a key is not text", "write a name there")
+            if key.value in seen:
+                message = f"{self._place(key)}: the key {key.value!r} is given twice"
+                raise InputError(message, "merge the two")
             # Between braces a comma ends a value, so that {price: 2,50} would be 2.
-            between = self._text[key.end_mark.index : value.start_mark.index]
-            if node.flow_style and ":" not in between:
-                raise InputError(f"{where}: {key.value!r} stands alone; quote a value with a comma")
-            seen.add(str(key.value))
-        merged = yaml.MappingNode(node.tag, list(node.value))
-        yaml.SafeLoader("").flatten_mapping(merged)  # resolves `<<`
-        return {str(key.value): self.plain(value) for key, value in merged.value if _is_set(value)}
+            if node.flow_style and not _is_set(value) and self._lacks_colon(key, value):
+                message = f"{self._place(key)}: {key.value!r} stands alone"
+                raise InputError(message, "quote a value with a comma")
+            seen.add(key.value)
+
+    def _lacks_colon(self, key: yaml.Node, value: yaml.Node) -> bool:
+        return self._text.find(":", key.end_mark.index, value.start_mark.index) < 0
+
+    def _place(self, node: yaml.Node) -> str:
+        return f"{self._path}, line {node.start_mark.line + 1}"
 
 
 def _explain(message: str, shape: type) -> str:

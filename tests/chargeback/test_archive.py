@@ -41,7 +41,7 @@ def test_only_whole_days_are_stored_and_a_second_run_changes_nothing(source, pat
 
 
 def test_a_day_is_not_closed_while_samples_may_be_on_their_way(source, path, monkeypatch):
-    monkeypatch.setattr("gputally.cli.report_run.time.time", lambda: at(48.5))
+    monkeypatch.setattr("gputally.chargeback.report.time.time", lambda: at(48.5))
     report(*source("steady"), *between(0, 48), f"--archive={path}")
     assert days(path) == ["2025-03-08"]
 

@@ -8,8 +8,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from gputally.clients.agent_pods import SELECTOR
 from gputally.simulator.hami_cache import write_region
-from gputally.sources.agents import SELECTOR
 from tests.cluster import gpus, image
 from tests.cluster.node import Node
 from tests.deploy.chart import CHART

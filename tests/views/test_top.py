@@ -11,7 +11,8 @@ from rich.cells import cell_len
 
 from gputally.cli.views import top
 from gputally.cli.views.layout import Gauge, Screen, bar
-from gputally.cli.views.rows import Row, Selection
+from gputally.fleet.rows import Row
+from gputally.fleet.selection import Selection
 from gputally.model.snapshot import SourceStatus
 from tests.support.agent import GPUTALLY
 from tests.support.programs import background

@@ -10,7 +10,8 @@ import msgspec
 
 from gputally.chargeback.period import Period, Window
 from gputally.chargeback.usage import Slice
-from gputally.files import InputError
+from gputally.errors import FileError, InputError
+from gputally.files import is_present
 
 VERSION = 1
 _APPLICATION_ID = int.from_bytes(b"GPUT")
@@ -36,11 +37,11 @@ class Archive:
         self.path = path
         self._period = period
         self._settings = {"--timezone": period.zone.key, "--selector": ",".join(matchers)}
-        if not path.parent.is_dir():
+        if not (is_present(path) or is_present(path.parent)):
             raise InputError(f"--archive: there is no directory {path.parent}; make it first")
 
     def days(self) -> set[Window]:
-        if not self.path.exists():
+        if not is_present(self.path):
             return set()
         with self._open() as database:
             if not self._is_set_up(database):
@@ -56,9 +57,7 @@ class Archive:
             try:
                 yield msgspec.json.decode(zlib.decompress(packed), type=Slice)
             except (zlib.error, ValueError, TypeError) as error:
-                raise InputError(
-                    f"{self.path}: the day {name} is damaged; restore the file from a backup"
-                ) from error
+                raise self._damaged(f"the day {name}") from error
 
     def store(self, days: Mapping[Window, Sequence[bytes]]) -> None:
         """All or none. A day that another run has stored meanwhile is left as it is."""
@@ -90,9 +89,14 @@ class Archive:
             with contextlib.closing(connection):
                 yield connection
         except sqlite3.Error as error:
-            raise InputError(
-                f"{self.path}: {error}; check --archive, the file's permissions and the disk"
-            ) from error
+            fix = "check --archive, the file's permissions and the disk"
+            raise FileError(f"{self.path}: {error}", fix) from error
+        except UnicodeDecodeError as error:  # SQLite's message quotes the damaged text
+            raise self._damaged("its schema") from error
+
+    def _damaged(self, part: str) -> FileError:
+        message = f"{self.path}: {part} is damaged"
+        return FileError(message, "restore the file from a backup", code="file-damaged")
 
     def _is_set_up(self, database: sqlite3.Connection) -> bool:
         """False for an empty database. Any other that does not suit this report is refused."""

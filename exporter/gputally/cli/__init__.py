@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from gputally import __version__
+from gputally import __version__, boundary
 from gputally.cli import commands
 from gputally.errors import GputallyError
 
@@ -25,11 +25,21 @@ class _LazyGroup(click.Group):
         try:
             return super().invoke(ctx)
         except GputallyError as error:
-            click.echo(f"Error: {error}", err=True)
-            ctx.exit(2)
+            ctx.exit(boundary.report(error))
 
 
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="gputally")
 def main() -> None:
     """Per-pod and per-tenant GPU usage for Kubernetes."""
+
+
+def run(name: str | None) -> int:
+    """Runs the command line's command, and returns its exit status."""
+    try:
+        return int(main(prog_name=name, standalone_mode=False) or 0)
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    except click.Abort as error:
+        raise error.__cause__ or error from None

@@ -1,6 +1,8 @@
 """The flags that say which agents to read: a cluster's, as kubectl finds it, or one at a URL."""
 
+import contextlib
 import ssl
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -8,10 +10,11 @@ from typing import TYPE_CHECKING
 import click
 
 from gputally.cli.params import Duration, Url, together
-from gputally.clients import credentials
-from gputally.files import InputError
+from gputally.clients.credentials import Kubeconfig
+from gputally.errors import InputError
 
 if TYPE_CHECKING:
+    from gputally.clients.agents import Agents
     from gputally.sources.agents import ClusterAgents, OneAgent
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -45,7 +48,7 @@ agent_options = together(
 
 
 @dataclass(frozen=True)
-class Target:
+class AgentFlags:
     """The values of those flags."""
 
     namespace: str | None
@@ -67,21 +70,27 @@ class Target:
         if self.agent_key and not self.agent_cert:
             raise click.UsageError("--agent-key needs --agent-cert")
 
-    def reader(self) -> "ClusterAgents | OneAgent":
-        from gputally.sources.agents import ClusterAgents, OneAgent
+    @contextlib.asynccontextmanager
+    async def open(self) -> AsyncIterator["Agents"]:
+        from gputally.clients.agents import VIEWER_ROLE, ClusterAgents, OneAgent
+        from gputally.clients.kubernetes import connect
 
+        seconds = self.request_timeout
         if self.agent:
-            return OneAgent(self.agent, self._tls(), self.request_timeout)
-        sign_in = credentials.Kubeconfig(self.kubeconfig, self.context).endpoint
-        return ClusterAgents(sign_in, self.agent_namespace, self.request_timeout)
+            async with OneAgent(self.agent, self._tls(), seconds) as agent:
+                yield agent
+            return
+        sign_in = Kubeconfig(self.kubeconfig, self.context).endpoint
+        async with connect(sign_in, role=VIEWER_ROLE, timeout_seconds=seconds) as api:
+            yield ClusterAgents(api, self.agent_namespace, seconds)
 
     def chosen_namespace(self, *, default_to_all: bool = False) -> str | None:
-        """None is every namespace. Call it after `reader`, which checks the kubeconfig."""
+        """The pods' namespace, or None for all of them."""
         if self.all_namespaces or self.namespace:
             return None if self.all_namespaces else self.namespace
         if self.agent or default_to_all:
             return None
-        return credentials.Kubeconfig(self.kubeconfig, self.context).namespace()
+        return Kubeconfig(self.kubeconfig, self.context).namespace()
 
     def _tls(self) -> ssl.SSLContext:
         flag = "--agent-ca"
@@ -94,6 +103,18 @@ class Target:
         except OSError as error:
             need = ", with its key in it or in --agent-key" if flag == "--agent-cert" else ""
             raise InputError(
-                f"{flag}: cannot use the file; give a PEM certificate{need}"
+                f"{flag}: cannot use the file", f"give a PEM certificate{need}"
             ) from error
         return tls
+
+
+class Target(AgentFlags):
+    """Until `sharing` is on gputally.clients."""
+
+    def reader(self) -> "ClusterAgents | OneAgent":
+        from gputally.sources.agents import ClusterAgents, OneAgent
+
+        if self.agent:
+            return OneAgent(self.agent, self._tls(), self.request_timeout)
+        sign_in = Kubeconfig(self.kubeconfig, self.context).endpoint
+        return ClusterAgents(sign_in, self.agent_namespace, self.request_timeout)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import click
 
@@ -17,8 +17,8 @@ def together(*options: Decorator) -> Decorator:
     """One decorator for them all. The help lists them in this order."""
 
     def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
-        for each in reversed(options):
-            command = each(command)
+        for option in reversed(options):
+            command = option(command)
         return command
 
     return decorate
@@ -77,4 +77,8 @@ class Url(click.ParamType[str]):
             valid = False
         if not valid:  # the value is not repeated, since it may hold a password
             self.fail("not a URL; write one like http://host:9090", param, ctx)
+        if ":" in unquote(parts.username or ""):
+            self.fail(
+                "its user name holds a colon; write USER:PASSWORD@, with no %3A between", param, ctx
+            )
         return text

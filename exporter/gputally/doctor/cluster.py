@@ -1,22 +1,29 @@
 """Checks of a whole installation, through the API server: its pods, and each agent's sample."""
 
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
 from typing import Any
 
-import aiohttp
 import msgspec
 from msgspec.structs import replace
 
-from gputally.clients.credentials import Endpoint
-from gputally.clients.kubernetes import Api, ApiError
+from gputally.clients.agent_pods import NAME_LABEL, ListedPod
+from gputally.clients.agents import (
+    VIEWER_ROLE,
+    WANTS_CREDENTIALS,
+    ClusterAgents,
+    NodeReading,
+)
+from gputally.clients.credentials import Credentials
+from gputally.clients.kubernetes import Api, ApiError, connect
 from gputally.doctor.findings import Finding, failure, ok, warning
 from gputally.doctor.snapshot import diagnose
 from gputally.sharing.resources import Resources
-from gputally.sources.agents import SELECTOR, AgentsError, ClusterAgents, ListedPod, NodeReading
 
+_NODES = "/api/v1/nodes"
 _LABEL_IT = "label it nvidia.com/gpu.present=true, and check nodeSelector and tolerations"
 _INSIDE = "to check it from inside, run gputally doctor in that pod with kubectl exec"
-# By a word in the last warning about a pod or the DaemonSet. The first two name volumes too.
+# By a word in Kubernetes's last warning about a pod or the DaemonSet, which has no code for the
+# cause. The first two name volumes too.
 _FIXES = {
     "podsecurity": "label the namespace pod-security.kubernetes.io/enforce=privileged",
     "security context constraint": "install with examples/openshift.yaml",
@@ -30,26 +37,41 @@ _FIXES = {
 Manifest = dict[str, Any]
 
 
-async def examine(credentials: Callable[[], Endpoint], namespace: str | None) -> list[Finding]:
-    """Raises AgentsError if the API server cannot be asked at all."""
-    async with ClusterAgents(credentials, namespace) as agents, aiohttp.ClientSession() as session:
-        api = Api(session, credentials)
-        pods = await agents.by_node()
-        found = [each async for each in _coverage(api, pods, namespace)]
+class _Name(msgspec.Struct):
+    name: str
+
+
+class _Capacity(msgspec.Struct):
+    capacity: dict[str, str] = {}
+
+
+class _Node(msgspec.Struct):
+    """The little that is kept of a node, since a cluster may have thousands."""
+
+    metadata: _Name
+    status: _Capacity = msgspec.field(default_factory=_Capacity)
+
+
+async def examine(credentials: Credentials, namespace: str | None) -> list[Finding]:
+    """Checks every agent. It raises an error if their pods cannot be listed at all."""
+    async with connect(credentials, role=VIEWER_ROLE) as api:
+        agents = ClusterAgents(api, namespace)
+        await agents.pods.list_all()
+        pods = agents.pods.by_node
+        found = [finding async for finding in _coverage(api, pods, namespace)]
         stuck = {node: pod for node, pod in pods.items() if pod.trouble}
         found += [await _why_stuck(api, pod) for pod in stuck.values()]
-        if running := pods.keys() - stuck.keys():
-            for reading in await agents.read(running):
-                judged = _judge(reading, pods[reading.node])
-                found += (replace(each, node=reading.node) for each in judged)
+        for reading in await agents.read_listed(pods.keys() - stuck.keys()):
+            judged = _judge(reading, pods[reading.node])
+            found += (replace(finding, node=reading.node) for finding in judged)
     return found
 
 
 def _judge(reading: NodeReading, pod: ListedPod) -> Iterable[Finding]:
     if reading.snapshot is None:
         # The pod proxy carries no password or client certificate, and they are no fault.
-        if "use --agent" in reading.problem:
-            return [warning("agent", reading.problem.replace("use --agent", _INSIDE))]
+        if reading.failure and reading.failure.code == WANTS_CREDENTIALS:
+            return [warning("agent", f"{reading.failure.message}; {_INSIDE}")]
         return [failure("agent", reading.problem)]
     if reading.snapshot.taken_at is None:
         return [warning("agent", "it has taken no sample yet; run this again in a moment")]
@@ -60,10 +82,12 @@ async def _coverage(
     api: Api, pods: Mapping[str, ListedPod], namespace: str | None
 ) -> AsyncIterator[Finding]:
     try:
-        nodes = {e["metadata"]["name"] async for e in _listed(api, "/api/v1/nodes") if _has_gpus(e)}
+        nodes = {node.metadata.name for node in await api.items(_NODES, _Node) if _has_gpus(node)}
     except ApiError as error:
         nodes = set()
-        yield warning("coverage", f"GPU nodes without an agent were not looked for: {error}")
+        # The viewer's role, which the error would name, does not give that right.
+        why = "may not read nodes; ask for the right to list them" if error.status == 403 else error
+        yield warning("coverage", f"GPU nodes without an agent were not looked for: {why}")
     missing = sorted(nodes - pods.keys())
     if pods and not missing:
         if nodes:
@@ -78,11 +102,11 @@ async def _coverage(
         yield failure("coverage", f"no agent runs; {refusal or f'for each GPU node, {_LABEL_IT}'}")
 
 
-def _has_gpus(node: Manifest) -> bool:
+def _has_gpus(node: _Node) -> bool:
     names = Resources()
     return any(
         (names.is_gpu(name) or name == names.volcano.count) and count != "0"
-        for name, count in node.get("status", {}).get("capacity", {}).items()
+        for name, count in node.status.capacity.items()
     )
 
 
@@ -90,12 +114,12 @@ async def _why_no_pods(api: Api, namespace: str | None) -> str:
     """What the DaemonSet is refused, or "" if it wants no more pods than it has."""
     where = f"/namespaces/{namespace}" if namespace else ""
     try:
-        path, name = f"/apis/apps/v1{where}/daemonsets", SELECTOR.partition(",")[0]
-        daemonsets = [each async for each in _listed(api, path, labelSelector=name)]
+        path = f"/apis/apps/v1{where}/daemonsets"
+        daemonsets = await api.items(path, Manifest, labelSelector=NAME_LABEL)
     except ApiError:
         return "describe the DaemonSet, or install the chart"
-    for each in daemonsets:
-        status, metadata = each.get("status", {}), each["metadata"]
+    for daemonset in daemonsets:
+        status, metadata = daemonset.get("status", {}), daemonset["metadata"]
         short = status.get("currentNumberScheduled", 0) < status.get("desiredNumberScheduled", 0)
         if short or not status.get("observedGeneration"):
             said = await _last_warning(api, metadata["namespace"], metadata["uid"])
@@ -118,22 +142,8 @@ def _with_fix(said: str, otherwise: str) -> str:
 async def _last_warning(api: Api, namespace: str, uid: str) -> str:
     path, about = f"/api/v1/namespaces/{namespace}/events", f"involvedObject.uid={uid},type=Warning"
     try:
-        events = [each async for each in _listed(api, path, fieldSelector=about)]
+        events = await api.items(path, Manifest, fieldSelector=about)
     except ApiError:
         return ""
-    last: Manifest = max(events, key=lambda each: each.get("lastTimestamp") or "", default={})
+    last = max(events, key=lambda event: event.get("lastTimestamp") or "", default={})
     return str(last.get("message", ""))
-
-
-async def _listed(api: Api, path: str, **query: str) -> AsyncIterator[Manifest]:
-    query["limit"] = "250"
-    while True:
-        try:
-            page = msgspec.json.decode(await api.get(path, query), type=Manifest)
-        except msgspec.DecodeError as error:
-            raise AgentsError("the answer is not Kubernetes's; check the kubeconfig") from error
-        for item in page.get("items") or ():
-            yield item
-        if not (rest := page.get("metadata", {}).get("continue")):
-            return
-        query["continue"] = rest

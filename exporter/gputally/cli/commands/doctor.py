@@ -1,29 +1,25 @@
 import asyncio
 import dataclasses
 import logging
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 import click
 from click.core import ParameterSource
-from msgspec.structs import replace
-from rich.text import Text
 
 from gputally.agent.settings import Settings
 from gputally.cli.node_options import node_options, settings_from
 from gputally.cli.params import Url
-from gputally.cli.prometheus_options import endpoint, prometheus_options
+from gputally.cli.prometheus_options import connection, prometheus_options
 from gputally.cli.running import quieten_grpc
-from gputally.cli.views.figures import some_of
+from gputally.cli.views import doctor as view
 from gputally.cli.views.terminal import Terminal
 from gputally.clients import credentials
-from gputally.doctor.findings import Finding
-from gputally.model.text import as_text
+
+if TYPE_CHECKING:
+    from gputally.doctor.checkup import Checkup
 
 _NODE_FLAGS = [field.name for field in dataclasses.fields(Settings)]
-_MARKS = {"ok": ("ok", "green"), "warning": ("WARN", "yellow"), "failure": ("FAIL", "bold red")}
-_NODES_NAMED = 5
 
 
 @click.command("doctor")
@@ -53,19 +49,21 @@ def command(scope: str | None, output: str, **flags: Any) -> None:
     every agent of the kubeconfig's cluster. It exits with 1 if a check fails.
     """
     quieten_grpc()
+    from gputally.doctor.checkup import examine
+
     logging.getLogger("gputally").addHandler(logging.NullHandler())  # the findings say it all
     scope = scope or _likely_scope(flags)
     if scope == "prometheus" and not flags["prometheus"]:
         raise click.UsageError("--scope prometheus needs --prometheus URL")
     if scope != "cluster" and flags["context"]:
         raise click.UsageError("--context is for --scope cluster; drop one of them")
-    findings = asyncio.run(_examine(scope, flags))
+    findings = asyncio.run(examine(_checkup(scope, flags)))
     if output == "json":
         Terminal().print_json({"version": 1, "scope": scope, "findings": findings})
     else:
-        Terminal().print([*_lines(findings), Text(_summary(scope, findings))])
-    if any(each.status == "failure" for each in findings):
-        raise SystemExit(1)
+        Terminal().print(list(view.lines(scope, findings)))
+    if any(finding.status == "failure" for finding in findings):
+        raise click.exceptions.Exit(1)
 
 
 def _likely_scope(flags: Mapping[str, Any]) -> str:
@@ -81,38 +79,17 @@ def _likely_scope(flags: Mapping[str, Any]) -> str:
     return "prometheus" if flags["prometheus"] and not credentials.is_in_a_pod() else "node"
 
 
-async def _examine(scope: str, flags: Mapping[str, Any]) -> list[Finding]:
+def _checkup(scope: str, flags: Mapping[str, Any]) -> "Checkup":
     from gputally.clients.prometheus import parse_selector
-    from gputally.doctor import cluster, node, prometheus
+    from gputally.doctor.checkup import Checkup
 
-    # First, so that a bad flag is refused at once.
-    server = flags["prometheus"] and endpoint(flags["prometheus"], flags)
-    matchers = parse_selector(flags["selector"])
-    findings = []
+    checkup = Checkup(
+        prometheus=flags["prometheus"] and connection(flags["prometheus"], flags),
+        matchers=parse_selector(flags["selector"]),
+    )
     if scope == "node":
-        settings = settings_from({name: flags[name] for name in _NODE_FLAGS})
-        findings = [replace(e, node=settings.node_name) for e in await node.examine(settings)]
-    elif scope == "cluster":
+        return checkup._replace(node=settings_from({name: flags[name] for name in _NODE_FLAGS}))
+    if scope == "cluster":
         sign_in = credentials.Kubeconfig(flags["kubeconfig"], flags["context"]).endpoint
-        findings = await cluster.examine(sign_in, flags["agent_namespace"])
-    if server:
-        answering = {each.node for each in findings if (each.check, each.status) == ("agent", "ok")}
-        findings += await prometheus.examine(server, matchers, answering)
-    return findings
-
-
-def _lines(findings: list[Finding]) -> Iterator[Text]:
-    """One for each distinct finding, with its nodes, so that a large cluster stays readable."""
-    nodes: dict[Finding, list[str]] = defaultdict(list)
-    for each in findings:
-        nodes[replace(each, node="")] += [each.node] * bool(each.node)
-    for finding in sorted(nodes, key=lambda each: list(_MARKS).index(each.status)):
-        where, (mark, style) = some_of(nodes[finding], _NODES_NAMED), _MARKS[finding.status]
-        text = f"{finding.check:<11}{where}{': ' * bool(where)}{finding.message}"
-        yield Text.assemble((f"{mark:<6}", style), as_text(text, 2000))
-
-
-def _summary(scope: str, findings: list[Finding]) -> str:
-    counts = {status: sum(each.status == status for each in findings) for status in _MARKS}
-    subject = {"node": "this node", "cluster": "the cluster", "prometheus": "Prometheus"}[scope]
-    return "Checked {}: {ok} passed, {warning} warned, {failure} failed.".format(subject, **counts)
+        return checkup._replace(cluster=sign_in, agent_namespace=flags["agent_namespace"])
+    return checkup

@@ -1,18 +1,14 @@
 import asyncio
-import difflib
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
-from msgspec.structs import replace
 
-from gputally.cli.agent_options import Target, agent_options
-from gputally.model.counters import Counters
-from gputally.model.snapshot import Snapshot, SnapshotReply
+from gputally.cli.agent_options import AgentFlags, agent_options
+from gputally.model.snapshot import SnapshotReply
 from gputally.model.text import as_text
 
 if TYPE_CHECKING:
-    from gputally.sources.agents import ClusterAgents, NodeReading, OneAgent
+    from gputally.clients.agents import NodeReading
 
 
 @click.command("explain")
@@ -33,56 +29,36 @@ def command(pod: str, node: str | None, output: str | None, **flags: Any) -> Non
     from rich.text import Text
 
     from gputally.cli.views.explanation import Explanation
-    from gputally.cli.views.survey import complaints, problems
+    from gputally.cli.views.problems import problem_lines
     from gputally.cli.views.terminal import Terminal
+    from gputally.fleet import overview, pods
 
-    target = Target(**flags)
-    reader = target.reader()
+    source = AgentFlags(**flags)
     prefix, _, name = pod.rpartition("/")
-    namespace = target.chosen_namespace() if prefix in ("", "pod", "pods") else prefix
-    readings = asyncio.run(_read(reader, node))
-    snapshots = [each.snapshot for each in readings if each.snapshot]
-    found = {
-        container.uid: snapshot
-        for snapshot in snapshots
-        for card in snapshot.cards
-        for container in card.containers
-        if container.pod == name and namespace in (None, container.namespace)
-    }
-    nodes = {each.node for each in found.values()}
-    relevant = [each for each in readings if each.node in nodes or not found]
-    Terminal(stderr=True).print(complaints(*problems(relevant)))
+    namespace = source.chosen_namespace() if prefix in ("", "pod", "pods") else prefix
+    readings = asyncio.run(_read(source, node))
+    snapshots = overview.snapshots_of(readings)
+    if found := pods.find(snapshots, namespace, name):
+        nodes = {snapshot.node for snapshot in found.values()}
+        readings = [reading for reading in readings if reading.node in nodes]
+    problems = problem_lines(overview.unreachable(readings), overview.warnings(readings))
+    Terminal(stderr=True).print(problems)
     if not found:
-        raise click.ClickException(as_text(_not_found(namespace, name, snapshots), 1000))
+        raise click.ClickException(_not_found(namespace, name, pods.named_like(snapshots, name)))
     terminal = Terminal()
     if output == "json":
-        terminal.print_json(SnapshotReply(tuple(map(_with_cards_of, found, found.values()))))
+        terminal.print_json(SnapshotReply(tuple(found.values())))
         return
     for number, (uid, snapshot) in enumerate(found.items()):
         terminal.print([*[Text()] * bool(number), *Explanation(terminal.screen).of(snapshot, uid)])
 
 
-async def _read(reader: "ClusterAgents | OneAgent", node: str | None) -> "list[NodeReading]":
-    async with reader:
-        return await reader.read([node] if node else None)
+async def _read(source: AgentFlags, node: str | None) -> "list[NodeReading]":
+    async with source.open() as agents:
+        return await agents.read([node] if node else None)
 
 
-def _with_cards_of(uid: str, snapshot: Snapshot) -> Snapshot:
-    cards = (card for card in snapshot.cards if any(each.uid == uid for each in card.containers))
-    return replace(snapshot, cards=tuple(cards), tenants=(), counters=Counters())
-
-
-def _not_found(namespace: str | None, name: str, snapshots: Sequence[Snapshot]) -> str:
-    pods = {
-        f"{each.namespace}/{each.pod}": each.pod
-        for snapshot in snapshots
-        for card in snapshot.cards
-        for each in card.containers
-    }
-    alike = {each for each in pods.values() if name in each} or set(
-        difflib.get_close_matches(name, pods.values(), cutoff=0.8)
-    )
-    guesses = sorted(full for full, pod in pods.items() if pod in alike)[:3]
+def _not_found(namespace: str | None, name: str, guesses: list[str]) -> str:
     hint = f"did you mean {' or '.join(guesses)}?" if guesses else "top -A lists those that do"
     where = f" in namespace {namespace}" if namespace else ""
-    return f"no pod {name}{where} holds or uses a GPU now; {hint}"
+    return as_text(f"no pod {name}{where} holds or uses a GPU now; {hint}", 1000)

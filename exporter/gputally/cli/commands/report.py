@@ -73,6 +73,6 @@ The exit status is 1 if coverage is below 99%, and 2 for any other failure.
 @click.pass_context
 def command(ctx: click.Context, /, **flags: Any) -> None:
     """Bill GPU-hours and their cost to namespaces, tenants or pods."""
-    from gputally.cli.report_run import Flags, run
+    from gputally.cli.report_run import run
 
-    ctx.exit(run(Flags.of(flags)))
+    ctx.exit(run(flags))

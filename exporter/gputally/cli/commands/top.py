@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from gputally.cli.agent_options import Target, agent_options
+from gputally.cli.agent_options import AgentFlags, agent_options
 from gputally.cli.params import Duration
 from gputally.cli.running import run_until_signal
 
@@ -55,17 +55,16 @@ def command(
     Reads the agents through the API server, so it needs no Prometheus.
     Exits with 1 if some node could not be read, after showing the rest.
     """
-    from gputally.cli.views.rows import Selection
-    from gputally.cli.views.survey import Survey
+    from gputally.cli.top_run import TopRun
+    from gputally.fleet.selection import Selection
 
-    target = Target(**flags)
-    if selector and target.agent:
+    source = AgentFlags(**flags)
+    if selector and source.agent:
         raise click.UsageError("-l asks the API server for pods' labels; drop it, or --agent")
-    reader = target.reader()
-    namespace = target.chosen_namespace(default_to_all=by in ("tenant", "gpu"))
+    namespace = source.chosen_namespace(default_to_all=by in ("tenant", "gpu"))
     selection = Selection(by, namespace, idle=idle, sort_by=sort_by)
-    survey = Survey(reader, selection, selector, nodes, output, headers=not no_headers)
+    run = TopRun(source, selection, selector, nodes, output, headers=not no_headers)
     if watch:
-        run_until_signal(survey.watch(interval), logging.WARNING)
-    elif not asyncio.run(survey.once()):
+        run_until_signal(run.watch(interval), logging.WARNING)
+    elif not asyncio.run(run.once()):
         raise click.exceptions.Exit(1)

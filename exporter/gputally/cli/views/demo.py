@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from rich.text import Text
 
 from gputally.cli.views import top
-from gputally.cli.views.rows import Selection, select
 from gputally.cli.views.terminal import Terminal
+from gputally.fleet.selection import Selection, select
 from gputally.model.snapshot import Snapshot
 
 BANNER = Text.assemble(

@@ -8,7 +8,8 @@ from rich.text import Text
 
 from gputally.cli.views.figures import cards, mib
 from gputally.cli.views.layout import Column, Screen, plain, table
-from gputally.cli.views.rows import rows_on
+from gputally.fleet import rules
+from gputally.fleet.rows import rows_on
 from gputally.model.snapshot import CardUsage, ContainerUsage, ProcessUsage, Snapshot
 
 _MARGIN = 12
@@ -83,10 +84,10 @@ class Explanation:
             yield from self._entry(label, "unknown" if container.processes is None else "none")
 
     def _allocation(self, card: CardUsage, container: ContainerUsage) -> Iterator[Text]:
-        if container.unallocated:
+        if container.unallocated and rules.is_squatter(_with_siblings(card, container)):
             why = "It runs on a device that its pod was not given, and pays for what it takes."
             yield from self._entry("Holds", "nothing: a squatter", why, style="bold red")
-        elif container.allocated_ratio is None:
+        elif container.unallocated or container.allocated_ratio is None:
             yield from self._entry("Holds", "unknown", "The cluster has not yet said.")
         elif not container.evidence:
             why = "A sidecar, an init container, or a process that outlives its pod."
@@ -108,7 +109,7 @@ class Explanation:
         if container.hami_memory_used_bytes is not None:
             counted = mib(container.hami_memory_used_bytes)
             notes.append(f"HAMi's own count, on which its limit acts, is {counted}.")
-        if held and used > held:
+        if held and used > held and rules.is_over(_with_siblings(card, container)):
             fact = f"{mib(used)}, which is {mib(used - held)} over what it holds"
             yield from self._entry("Memory", fact, *notes, style="bold red")
         else:
@@ -168,12 +169,18 @@ _NEIGHBOURS = (
 )
 
 
+def _with_siblings(card: CardUsage, own: ContainerUsage) -> rules.PodOnDevice:
+    key = own.uid, own.mig_uuid
+    return [other for other in card.containers if (other.uid, other.mig_uuid) == key]
+
+
 def _labelled(label: str, text: Text) -> Text:
     return Text.assemble((label.ljust(_MARGIN), "bold"), text)
 
 
 def _process(process: ProcessUsage, measured: bool) -> str:
-    busy = f", {process.compute_ratio or 0:.0%} busy" if measured else ""
+    known = measured and process.compute_ratio is not None
+    busy = f", {process.compute_ratio:.0%} busy" if known else ""
     return f"PID {process.pid} {process.name}: {mib(process.memory_used_bytes)}{busy}, in cgroup"
 
 

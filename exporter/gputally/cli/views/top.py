@@ -2,15 +2,16 @@
 
 import itertools
 import textwrap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 
 from rich.text import Text
 
 from gputally.cli.views.figures import cards, gib
 from gputally.cli.views.layout import Column, Gauge, Screen, plain, table
-from gputally.cli.views.rows import CARD_FULL_ABOVE, Row, Selection
-from gputally.model.snapshot import Snapshot
+from gputally.fleet.rows import Row
+from gputally.fleet.rules import is_card_full
+from gputally.fleet.selection import Selection
 
 _NOTE_STYLES = {"squatter": "bold red", "over": "bold red", "lost": "bold red"}
 
@@ -46,19 +47,6 @@ def legend(rows: Sequence[Row], selection: Selection, screen: Screen) -> list[Te
     return [Text(each, "dim") for each in textwrap.wrap(" ".join(parts), max(20, screen.width))]
 
 
-def troubles(snapshot: Snapshot) -> Iterator[str]:
-    """Why a node's figures may be incomplete."""
-    if snapshot.driver_released:
-        yield "the agent has let go of the driver, so use is unknown for now"
-    down = [each for each in snapshot.sources if not each.up]
-    yield from (f"{each.source} is down: {each.problem}" for each in down)
-    for card in snapshot.cards:
-        if card.up is False:
-            yield f"GPU {card.gpu} is lost: {card.problem}"
-    if not (snapshot.cards or down or snapshot.driver_released):
-        yield "no recent sample of any card; read the agent's log"
-
-
 def _node_heading(rows: list[Row], selection: Selection) -> Text:
     heading = plain(rows[0].node, "bold cyan")
     if selection.by == "gpu":
@@ -66,9 +54,10 @@ def _node_heading(rows: list[Row], selection: Selection) -> Text:
     about = dict.fromkeys([*map(_model, rows), *(row.sharing for row in rows)])
     heading = Text.assemble(heading, "  ", plain(", ".join(about), "dim"))
     culprits = (row for row in rows if row.owner or {"over", "squatter"} & set(row.notes))
-    for gpu, fullness in {row.gpu: row.gpu_fullness for row in culprits}.items():
-        if fullness > CARD_FULL_ABOVE:
-            heading.append(f"  GPU {gpu} is {fullness:.0%} full", "bold red")
+    memory = {row.gpu: (row.gpu_memory_used_bytes, row.gpu_memory_total_bytes) for row in culprits}
+    for gpu, (used, size) in memory.items():
+        if used and size and is_card_full(used, size):
+            heading.append(f"  GPU {gpu} is {used / size:.0%} full", "bold red")
     return heading
 
 

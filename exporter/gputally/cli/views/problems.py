@@ -1,0 +1,26 @@
+"""The lines about nodes that were not read, or whose figures may be incomplete."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from rich.text import Text
+
+from gputally.cli.views.figures import some_of
+from gputally.cli.views.layout import plain
+from gputally.fleet.overview import NodeProblem
+
+_NODES_NAMED = 8
+
+
+def problem_lines(
+    unreachable: Sequence[NodeProblem], warnings: Sequence[NodeProblem]
+) -> list[Text]:
+    """One line for each problem, with all the nodes that have it."""
+    nodes = defaultdict(list)
+    for kind, style, found in (("Not read", "red", unreachable), ("Warning", "yellow", warnings)):
+        for trouble in found:
+            nodes[kind, style, trouble.problem].append(trouble.node)
+    return [
+        plain(f"{kind}: {some_of(names, _NODES_NAMED)}: {problem}", style)
+        for (kind, style, problem), names in nodes.items()
+    ]

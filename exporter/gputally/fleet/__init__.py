@@ -1,0 +1,1 @@
+"""Many nodes' snapshots as rows, and what is wrong with each."""

@@ -1,0 +1,68 @@
+"""The fleet at one moment: its rows, and the nodes whose figures are missing or in doubt."""
+
+from collections.abc import Collection, Iterator, Sequence
+
+from gputally.clients.agent_pods import list_pods
+from gputally.clients.agents import Agents, ClusterAgents, NodeReading
+from gputally.errors import InputError
+from gputally.fleet.rows import Row
+from gputally.fleet.selection import Selection, select
+from gputally.model import Record
+from gputally.model.snapshot import Snapshot
+
+
+class NodeProblem(Record, frozen=True):
+    node: str
+    problem: str
+
+
+class Overview(Record, frozen=True):
+    """What `top -o json` prints, so its fields are public."""
+
+    by: str
+    items: list[Row]
+    unreachable: list[NodeProblem]
+    warnings: list[NodeProblem]
+    version: int = 1
+
+
+async def read_overview(
+    agents: Agents, selection: Selection, nodes: Collection[str] = (), labels: str | None = None
+) -> Overview:
+    """Reads `nodes`, or all. `labels` is a selector of pods, which the API server applies."""
+    if labels:
+        if not isinstance(agents, ClusterAgents):
+            raise InputError("-l asks the API server for pods' labels", "drop it, or --agent")
+        pods = await list_pods(agents.api, selection.namespace, labelSelector=labels)
+        selection = selection._replace(uids=frozenset(pod.uid for pod in pods))
+    readings = await agents.read(set(nodes))
+    rows = select(snapshots_of(readings), selection)
+    return Overview(selection.by, rows, unreachable(readings), warnings(readings))
+
+
+def snapshots_of(readings: Sequence[NodeReading]) -> list[Snapshot]:
+    return [reading.snapshot for reading in readings if reading.snapshot]
+
+
+def unreachable(readings: Sequence[NodeReading]) -> list[NodeProblem]:
+    """The nodes that could not be read."""
+    return [NodeProblem(read.node, read.problem) for read in readings if not read.snapshot]
+
+
+def warnings(readings: Sequence[NodeReading]) -> list[NodeProblem]:
+    """Why the figures of the nodes that were read may be incomplete."""
+    snapshots = snapshots_of(readings)
+    return [NodeProblem(snapshot.node, why) for snapshot in snapshots for why in _doubts(snapshot)]
+
+
+def _doubts(snapshot: Snapshot) -> Iterator[str]:
+    if snapshot.driver_released:
+        yield "the agent has let go of the driver, so use is unknown for now"
+    down = [source for source in snapshot.sources if not source.up]
+    yield from (f"{source.source} is down: {source.problem}" for source in down)
+    yield from (f"{problem.message}; {problem.fix}" for problem in snapshot.problems)
+    for card in snapshot.cards:
+        if card.up is False:
+            yield f"GPU {card.gpu} is lost: {card.problem}"
+    if not (snapshot.cards or down or snapshot.driver_released):
+        yield "no recent sample of any card; read the agent's log"

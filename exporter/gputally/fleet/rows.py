@@ -1,0 +1,151 @@
+"""Snapshots as rows: one for each pod on each device, or summed by workload, tenant or card."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from gputally.fleet import rules
+from gputally.model import MIB, Record, total
+from gputally.model.groups import group_by
+from gputally.model.snapshot import CardUsage, ContainerUsage, OtherUsage
+
+_WORTH_A_ROW = 256 * MIB  # the driver always has a few MiB that no process explains
+
+
+class Row(Record, frozen=True, kw_only=True):
+    """One line of `top`. Its fields are public, since `-o json` prints them."""
+
+    node: str = ""
+    gpu: int | None = None
+    gpu_uuid: str = ""
+    model: str = ""
+    sharing: str = ""
+    gpu_memory_used_bytes: int | None = None
+    gpu_memory_total_bytes: int | None = None
+    mig_uuid: str = ""
+    mig_profile: str = ""
+    owner: str = ""  # instead of a pod: host, mps-server or unexplained
+    namespace: str = ""
+    pod: str = ""
+    uid: str = ""
+    containers: tuple[str, ...] = ()
+    processes: tuple[str, ...] = ()  # their names
+    tenant: str = ""
+    workload_kind: str = ""
+    workload: str = ""
+    user: str = ""
+    pods: int = 0
+    memory_used_bytes: int | None = None
+    memory_allocated_bytes: int | None = None
+    compute_ratio: float | None = None
+    allocated_ratio: float | None = None
+    charged_ratio: float | None = None
+    estimated: bool = False
+    notes: tuple[str, ...] = ()
+
+
+def rows_on(node: str, card: CardUsage) -> Iterator[Row]:
+    """A row for each pod on each of the card's devices, and for what no pod accounts for."""
+    place = _place(node, card)
+    for pod in _pods_on(card):
+        yield _pod_row(place, pod)
+    for other in card.others:
+        is_large = (other.memory_used_bytes or 0) > _WORTH_A_ROW
+        if is_large or (other.owner == "host" and other.processes):
+            yield _other_row(place, other)
+
+
+def _pods_on(card: CardUsage) -> Iterable[rules.PodOnDevice]:
+    return group_by(card.containers, lambda container: (container.uid, container.mig_uuid)).values()
+
+
+def _place(node: str, card: CardUsage) -> Row:
+    return Row(
+        node=node,
+        gpu=card.gpu,
+        gpu_uuid=card.gpu_uuid,
+        model=card.model,
+        sharing=card.sharing,
+        gpu_memory_used_bytes=card.memory_used_bytes,
+        gpu_memory_total_bytes=card.memory_total_bytes,
+    )
+
+
+def _pod_row(place: Row, containers: rules.PodOnDevice) -> Row:
+    first = containers[0]
+    row = replace(
+        place,
+        mig_uuid=first.mig_uuid,
+        mig_profile=first.mig_profile,
+        namespace=first.namespace,
+        pod=first.pod,
+        uid=first.uid,
+        containers=tuple(container.container for container in containers),
+        processes=tuple(process.name for user in containers for process in user.processes or ()),
+        tenant=first.identity.tenant,
+        workload_kind=first.identity.workload_kind,
+        workload=first.identity.workload,
+        user=first.identity.user,
+        pods=1,
+        estimated=any(container.compute_source == "estimate" for container in containers),
+        **_totals(containers),
+    )
+    return _noted(
+        row,
+        squatter=rules.is_squatter(containers),
+        over=rules.is_over(containers),
+        full=rules.is_full(containers, place.sharing),
+    )
+
+
+def _other_row(place: Row, other: OtherUsage) -> Row:
+    return replace(
+        place,
+        owner=other.owner,
+        processes=tuple(process.name for process in other.processes),
+        memory_used_bytes=other.memory_used_bytes,
+        memory_allocated_bytes=0,
+        compute_ratio=other.compute_ratio if other.processes else None,
+        allocated_ratio=0.0,
+    )
+
+
+def card_row(node: str, card: CardUsage) -> Row:
+    figures = _totals(card.containers) | {
+        "memory_used_bytes": card.memory_used_bytes,
+        "compute_ratio": card.compute_ratio,
+    }
+    if card.sharing == "unknown":
+        figures |= {"allocated_ratio": None, "memory_allocated_bytes": None}
+    pods = len({container.uid for container in card.containers})
+    return _noted(
+        replace(_place(node, card), pods=pods, **figures),
+        lost=card.up is False,
+        full=rules.is_card_full(card.memory_used_bytes, card.memory_total_bytes),
+        squatter=any(map(rules.is_squatter, _pods_on(card))),
+        slowed=rules.is_slowed(card),
+    )
+
+
+def summed(rows: Sequence[Row], shared: Sequence[str]) -> Row:
+    """One row for them all, which keeps the fields that they share."""
+    whole = Row(
+        pods=len({row.uid for row in rows}),
+        estimated=any(row.estimated for row in rows),
+        **{name: getattr(rows[0], name) for name in shared},
+        **_totals(rows),
+    )
+    notes = {note for row in rows for note in row.notes}
+    return _noted(whole, **{note: note in notes for note in ("squatter", "over", "full")})
+
+
+def _totals(parts: Sequence[Row] | Sequence[ContainerUsage]) -> dict[str, Any]:
+    names = ("memory_used_bytes", "memory_allocated_bytes")
+    ratios = ("compute_ratio", "allocated_ratio", "charged_ratio")
+    return {name: total(getattr(part, name) for part in parts) for name in names + ratios}
+
+
+def _noted(row: Row, **notes: bool) -> Row:
+    notes["idle"] = rules.is_idle(row.compute_ratio, row.allocated_ratio)
+    return replace(row, notes=tuple(note for note, applies in notes.items() if applies))

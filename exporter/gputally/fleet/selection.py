@@ -1,0 +1,70 @@
+"""Choosing rows, and their order."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from gputally.fleet.rows import Row, card_row, rows_on, summed
+from gputally.model.groups import group_by
+from gputally.model.snapshot import Snapshot
+
+_NAMES = {"tenant": ("tenant",), "workload": ("tenant", "namespace", "workload_kind", "workload")}
+
+
+class Selection(NamedTuple):
+    by: str = "pod"
+    namespace: str | None = None
+    uids: frozenset[str] | None = None  # of the pods that a label selector matches
+    idle: bool = False
+    sort_by: str | None = None
+
+    @property
+    def is_of_every_pod(self) -> bool:
+        return self.namespace is None and self.uids is None
+
+    @property
+    def order(self) -> str:
+        return self.sort_by or ("node" if self.by in ("pod", "gpu") else "held")
+
+    def admits(self, row: Row) -> bool:
+        if row.owner:
+            return self.is_of_every_pod and self.by == "pod"
+        in_namespace = self.namespace in (None, row.namespace)
+        return in_namespace and (self.uids is None or row.uid in self.uids)
+
+
+def select(snapshots: Sequence[Snapshot], selection: Selection) -> list[Row]:
+    cards = [(snapshot.node, card) for snapshot in snapshots for card in snapshot.cards]
+    rows = [row for node, card in cards for row in rows_on(node, card) if selection.admits(row)]
+    if selection.by == "gpu":
+        used = {(row.node, row.gpu) for row in rows}
+        rows = [
+            card_row(node, card)
+            for node, card in cards
+            if selection.is_of_every_pod or (node, card.gpu) in used
+        ]
+    elif selection.by != "pod":
+        names = _NAMES[selection.by]
+        groups = group_by(rows, lambda row: tuple(getattr(row, name) for name in names))
+        rows = [summed(group, names) for group in groups.values()]
+    if selection.idle:
+        rows = [row for row in rows if "idle" in row.notes]
+    return sorted(sorted(rows, key=_ORDERS["name"]), key=_ORDERS[selection.order])
+
+
+def _most_first(figure: float | None) -> tuple[bool, float]:
+    return figure is None, -(figure or 0)
+
+
+def _minus(one: float | None, other: float | None) -> float | None:
+    return None if one is None or other is None else one - other
+
+
+_ORDERS: dict[str, Callable[[Row], Any]] = {
+    "node": lambda row: (row.node, row.gpu or 0, _most_first(row.memory_used_bytes)),
+    "name": lambda row: (row.owner, row.namespace, row.pod, row.workload, row.tenant, row.node),
+    "memory": lambda row: _most_first(row.memory_used_bytes),
+    "compute": lambda row: _most_first(row.compute_ratio),
+    "held": lambda row: _most_first(row.allocated_ratio),
+    "unused": lambda row: _most_first(_minus(row.allocated_ratio, row.compute_ratio)),
+    "over": lambda row: _most_first(_minus(row.memory_used_bytes, row.memory_allocated_bytes)),
+}
