@@ -83,4 +83,4 @@ def main(sizes):
 
 
 if __name__ == "__main__":
-    main([int(each) for each in sys.argv[1:]] or [10, 100])
+    main([int(size) for size in sys.argv[1:]] or [10, 100])

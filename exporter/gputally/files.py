@@ -37,15 +37,15 @@ def read_text(path: Path) -> str:
         with path.open("rb") as file:
             raw = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
-        raise InputError(f"{path}: {error.strerror}; check the path") from error
+        raise InputError(f"{path}: {error.strerror}", "check the path") from error
     if len(raw) > MAX_FILE_BYTES:
-        raise InputError(f"{path}: larger than the limit of 1 MiB; is it the right file?")
+        raise InputError(f"{path}: larger than the limit of 1 MiB", "is it the right file?")
     utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         return raw.decode("utf-16" if utf16 else "utf-8-sig")
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: not UTF-8 text; save it as UTF-8") from error
+        raise InputError(f"{path}, line {line}: not UTF-8 text", "save it as UTF-8") from error
 
 
 def load_yaml(path: Path, shape: type[T]) -> T:
@@ -56,11 +56,11 @@ def load_yaml(path: Path, shape: type[T]) -> T:
     """
     text = read_text(path).replace("\xa0", " ")  # as pasted from a web page
     if not text:
-        raise InputError(f"{path}: the file is empty; if that is meant, write {{}} in it")
+        raise InputError(f"{path}: the file is empty", "if that is meant, write {} in it")
     try:
         documents = [node for node in yaml.compose_all(text, yaml.SafeLoader) if _is_set(node)]
         if len(documents) > 1:
-            raise InputError(f"{path}: holds several YAML documents; merge them into one")
+            raise InputError(f"{path}: holds several YAML documents", "merge them into one")
         data = _Flattener(path, text).plain(documents[0]) if documents else {}
         return msgspec.convert(data, shape, strict=False)
     except msgspec.ValidationError as error:
@@ -69,10 +69,12 @@ def load_yaml(path: Path, shape: type[T]) -> T:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         fixes = (fix for sign, fix in _YAML_FIXES.items() if sign in str(error.problem))
         fix = next(fixes, "check the indentation, and quote values with * or a colon")
-        raise InputError(f"{path}, line {line}: not valid YAML: {error.problem}; {fix}") from error
+        raise InputError(
+            f"{path}, line {line}: not valid YAML: {error.problem}", f"{fix}"
+        ) from error
     except (yaml.YAMLError, RecursionError, OverflowError, ValueError) as error:
         reason = str(error).splitlines()[0]
-        raise InputError(f"{path}: not valid YAML: {reason}; save it as plain UTF-8") from error
+        raise InputError(f"{path}: not valid YAML: {reason}", "save it as plain UTF-8") from error
 
 
 def _is_set(node: yaml.Node) -> bool:

@@ -31,7 +31,9 @@ async def read(client: HttpClient, now: int) -> Slice:
     except (ValueError, IndexError):
         samples = []
     entries: dict[SeriesKey, Entry] = {}
-    owners = {each.labels["uid"]: each.labels for each in samples if each.name == CONTAINER_INFO}
+    owners = {
+        sample.labels["uid"]: sample.labels for sample in samples if sample.name == CONTAINER_INFO
+    }
     for sample in samples:
         if meter := _METER_OF.get(sample.name):
             labels = {name: sample.labels.get(name, "") for name in METERS[meter].labels}
@@ -53,14 +55,18 @@ async def read(client: HttpClient, now: int) -> Slice:
             f"{client.name} serves no ledger counters",
             "check that it is a gputally agent, or give one that has just started ten seconds",
         )
-    clocks = {e.labels["node"]: round(e.value * SECOND) for e in samples if e.name == _COUNTED_TO}
-    nodes = [_presence(node, each, clocks.get(node, now)) for node, each in cards.items()]
-    start, end = min(each.first.at for each in nodes), max(each.last.at for each in nodes)
+    clocks = {
+        sample.labels["node"]: round(sample.value * SECOND)
+        for sample in samples
+        if sample.name == _COUNTED_TO
+    }
+    nodes = [_presence(node, of_node, clocks.get(node, now)) for node, of_node in cards.items()]
+    start, end = min(node.first.at for node in nodes), max(node.last.at for node in nodes)
     return Slice(start, end, list(entries.values()), nodes)
 
 
 def _presence(node: str, cards: list[Labels], now: int) -> Presence:
     began = min(map(since_of, cards))
-    first = tuple(each["gpu_uuid"] for each in cards if since_of(each) == began)
-    last = tuple(each["gpu_uuid"] for each in cards)
+    first = tuple(card["gpu_uuid"] for card in cards if since_of(card) == began)
+    last = tuple(card["gpu_uuid"] for card in cards)
     return Presence(node, Sighting(began, first), Sighting(max(began + 1, now), last))

@@ -31,14 +31,14 @@ def pack(part: Slice) -> bytes:
 
 
 class Archive:
-    """The file is made when its first day is stored, and only read until there is another."""
+    """An archive file. It is made when its first day is stored, and written only to add one."""
 
     def __init__(self, path: Path, period: Period, matchers: Sequence[str]) -> None:
         self.path = path
         self._period = period
         self._settings = {"--timezone": period.zone.key, "--selector": ",".join(matchers)}
         if not (is_present(path) or is_present(path.parent)):
-            raise InputError(f"--archive: there is no directory {path.parent}; make it first")
+            raise InputError(f"--archive: there is no directory {path.parent}", "make it first")
 
     def days(self) -> set[Window]:
         if not is_present(self.path):
@@ -60,7 +60,7 @@ class Archive:
                 raise self._damaged(f"the day {name}") from error
 
     def store(self, days: Mapping[Window, Sequence[bytes]]) -> None:
-        """All or none. A day that another run has stored meanwhile is left as it is."""
+        """Adds all the days or none. One that another run has stored meanwhile is left alone."""
         with self._open() as database:
             database.execute("BEGIN IMMEDIATE")
             if not self._is_set_up(database):
@@ -99,20 +99,20 @@ class Archive:
         return FileError(message, "restore the file from a backup", code="file-damaged")
 
     def _is_set_up(self, database: sqlite3.Connection) -> bool:
-        """False for an empty database. Any other that does not suit this report is refused."""
+        """Whether it has its tables. One that does not suit this report is refused."""
         if not database.execute("SELECT 1 FROM sqlite_master").fetchone():
             return False
         if database.execute("PRAGMA application_id").fetchone() != (_APPLICATION_ID,):
-            raise InputError(f"{self.path}: is another program's database; choose another path")
+            raise InputError(f"{self.path}: is another program's database", "choose another path")
         (version,) = database.execute("PRAGMA user_version").fetchone()
         if version != VERSION:
             raise InputError(
-                f"{self.path}: has format {version}, and this release reads {VERSION}; upgrade it"
+                f"{self.path}: has format {version}, and this release reads {VERSION}", "upgrade it"
             )
         for flag, value in database.execute("SELECT name, value FROM settings"):
             if self._settings.get(flag) != value:
                 raise InputError(
-                    f"{self.path}: was filled with {flag} {value!r}; "
-                    "give the same, or use another archive"
+                    f"{self.path}: was filled with {flag} {value!r}",
+                    "give the same, or use another archive",
                 )
         return True

@@ -11,7 +11,7 @@ from gputally.chargeback.readings import NEWBORN
 from gputally.chargeback.tally import add_to
 from gputally.chargeback.timeline import NEAR
 from gputally.chargeback.usage import Amounts, Entry, Presence, Sighting, Slice, since_of
-from gputally.files import InputError
+from gputally.errors import InputError
 from gputally.model import Record
 from gputally.model.counters import CARD_STATES
 
@@ -46,7 +46,7 @@ class Coverage(Record, frozen=True):
 
     @property
     def node_ratio(self) -> float:
-        return min((each.ratio for each in self.nodes), default=0)
+        return min((node.ratio for node in self.nodes), default=0)
 
     @property
     def ratio(self) -> float:
@@ -94,11 +94,11 @@ class _Node:
                 self.unknown.append(window)
 
     def millis(self, *states: str) -> float:
-        return sum(_millis(each, states) for each in self.cards.values())
+        return sum(_millis(card, states) for card in self.cards.values())
 
 
 class Audit:
-    """Takes slices in the order of time for each node."""
+    """Works out coverage from slices, which must come in the order of time for each node."""
 
     def __init__(self, period: Period) -> None:
         self._period = period
@@ -118,17 +118,19 @@ class Audit:
         store_gaps, outages = self._check_store()
         gaps = store_gaps.copy()
         start, end = self._period[:2]
-        held = 1 - sum(each.end - each.start for each in gaps) / (end - start)
+        held = 1 - sum(gap.end - gap.start for gap in gaps) / (end - start)
         nodes, silent = [], []
-        latest = max((each.last.at for each in self._nodes.values() if each.last), default=end)
+        latest = max((node.last.at for node in self._nodes.values() if node.last), default=end)
         for name, node in sorted(self._nodes.items()):
             _refuse_the_impossible(name, node)
             faults = list(self._check_node(node, store_gaps))
             first, last = (
                 (node.first.at, node.last.at) if node.first and node.last else (start, end)
             )
-            nodes.append(NodeCoverage(name, first, last, max(0, 1 - sum(e.part for e in faults))))
-            gaps += [Gap(name, each.start, each.end, each.reason) for each in faults]
+            nodes.append(
+                NodeCoverage(name, first, last, max(0, 1 - sum(fault.part for fault in faults)))
+            )
+            gaps += [Gap(name, fault.start, fault.end, fault.reason) for fault in faults]
             if latest - last > max(2 * node.interval, _LAG):
                 silent.append(nodes[-1])
         return Coverage(max(0, held), nodes, gaps, outages, silent, list(self._notes))
@@ -136,20 +138,20 @@ class Audit:
     def _check_store(self) -> tuple[list[Gap], list[Window]]:
         nodes = self._nodes.values()
         spans = [
-            (each.first.at + each.first.estimated, each.last.at - each.last.estimated)
-            for each in nodes
-            if each.first and each.last
+            (node.first.at + node.first.estimated, node.last.at - node.last.estimated)
+            for node in nodes
+            if node.first and node.last
         ]
         # The sample that would close the period may be yet to come.
-        grace = min(NEAR, 1.5 * max((each.interval for each in nodes), default=0))
-        holes = [each for each in _holes(spans, self._period[:2]) if each[1] - each[0] > grace]
-        hours = [(end - HOUR, end) for each in nodes for end in each.hours]
+        grace = min(NEAR, 1.5 * max((node.interval for node in nodes), default=0))
+        holes = [hole for hole in _holes(spans, self._period[:2]) if hole[1] - hole[0] > grace]
+        hours = [(end - HOUR, end) for node in nodes for end in node.hours]
         silences = _holes([*hours, *holes], self._period[:2]) if self._scraped else []
-        longest_step = max([HOUR, *(2 * each.interval for each in nodes)])
-        outages = [each for each in silences if each[1] - each[0] >= longest_step]
-        holes += [each for each in outages if each[1] - each[0] >= _SAFE_OUTAGE]
-        gaps = [Gap(None, *each, "no samples") for each in sorted(holes)]
-        return gaps, [each for each in outages if each not in holes]
+        longest_step = max([HOUR, *(2 * node.interval for node in nodes)])
+        outages = [silence for silence in silences if silence[1] - silence[0] >= longest_step]
+        holes += [outage for outage in outages if outage[1] - outage[0] >= _SAFE_OUTAGE]
+        gaps = [Gap(None, *hole, "no samples") for hole in sorted(holes)]
+        return gaps, [outage for outage in outages if outage not in holes]
 
     def _check_node(self, node: _Node, store_gaps: list[Gap]) -> Iterator[_Fault]:
         first, last = node.first, node.last
@@ -169,7 +171,7 @@ def _missing_samples(
         if length:
             reason = "no samples at the period's edge, so its use then is an estimate"
             yield _Fault(start, start + length, reason, length / (last.at - first.at))
-    for start, end in _holes(((each.start, each.end) for each in store_gaps), (began, first.at)):
+    for start, end in _holes(((gap.start, gap.end) for gap in store_gaps), (began, first.at)):
         if end - start > NEWBORN:
             reason = "it was counting already, but has no samples"
             yield _Fault(start, end, reason, (end - start) / (last.at - began))
@@ -178,7 +180,7 @@ def _missing_samples(
 def _missing_seconds(node: _Node, first: Sighting, last: Sighting) -> Iterator[_Fault]:
     span, lasting = (first.at, last.at), set(first.cards) & set(last.cards)
     # A card that came or went is taken at its word.
-    others = sum(_millis(node.cards[each]) for each in node.cards if each not in lasting)
+    others = sum(_millis(node.cards[card]) for card in node.cards if card not in lasting)
     if not (expected := (last.at - first.at) * len(lasting) + others):
         return
 
@@ -204,16 +206,17 @@ def _missing_seconds(node: _Node, first: Sighting, last: Sighting) -> Iterator[_
 
 def _refuse_the_impossible(name: str, node: _Node) -> None:
     capacity = node.millis(*CARD_STATES)
-    used = max(node.tenants.get(each, 0) for each in _USE) * SECOND
+    used = max(node.tenants.get(counter, 0) for counter in _USE) * SECOND
     if capacity and used > capacity / REQUIRED + NEWBORN * len(node.cards):
         raise InputError(
             f"the tenants of node {name!r} count {_gpu_hours(used)}, but its cards only "
-            f"{_gpu_hours(capacity)}; check the store, or leave it out with --selector"
+            f"{_gpu_hours(capacity)}",
+            "check the store, or leave it out with --selector",
         )
 
 
 def _ledger_breaks(node: _Node, cards: set[str], span: Window) -> list[Window]:
-    """A card's states sum to the time that passed, so each series tells where it ends."""
+    """Where a node's counters began anew. A card's states sum to the time that it counted."""
     series = [
         (since, max(since, span[0]) + round(counted))
         for (card, since), counted in node.series.items()
@@ -230,7 +233,7 @@ def _ledger_breaks(node: _Node, cards: set[str], span: Window) -> list[Window]:
 def _when_unknown(node: _Node, span: Window) -> Window:
     """The slices with unknown capacity; or, within them, the hours in which it had no samples."""
     start, end = max(span[0], min(node.unknown)[0]), min(span[1], max(node.unknown)[1])
-    silences = _holes([(each - HOUR, each) for each in node.hours], (start, end))
+    silences = _holes([(hour - HOUR, hour) for hour in node.hours], (start, end))
     if node.hours and silences:
         return max(start, silences[0][0] - HOUR), min(end, silences[-1][1] + HOUR)
     return start, end
@@ -247,7 +250,7 @@ def _holes(spans: Iterable[Window], within: Window) -> list[Window]:
 
 
 def _millis(amounts: Amounts, states: Iterable[str] = CARD_STATES) -> float:
-    return sum(amounts.get(each, 0) for each in states) * SECOND
+    return sum(amounts.get(state, 0) for state in states) * SECOND
 
 
 def _gpu_hours(millis: float) -> str:

@@ -43,5 +43,5 @@ def _edges(days: Sequence[Window]) -> list[int]:
 
 
 def _closings(archive: Archive, day: Window) -> prometheus.Openings:
-    """The next day opens with these, so what an outage kept from this one is billed in that."""
+    """A day's last readings. The next opens with them, and so bills what an outage hid."""
     return {entry.key: entry.closing for part in archive.read(day) for entry in part.entries}

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from decimal import ROUND_FLOOR, ROUND_HALF_UP, Decimal
 
-from gputally.files import InputError
+from gputally.errors import InputError
 
 # ISO 4217 currencies whose minor unit is not a hundredth.
 _DECIMALS = dict.fromkeys(("CLP", "ISK", "JPY", "KRW", "PYG", "UGX", "VND", "XAF", "XOF"), 0)
@@ -16,17 +16,17 @@ def parse_price(text: str, where: str) -> Decimal:
     text = text.strip()
     if re.fullmatch(r"[1-9][0-9]{0,2},[0-9]{3}", text):
         point, plain = text.replace(",", "."), text.replace(",", "")
-        raise InputError(f"{where}: {text} is ambiguous; write {point} or {plain}")
+        raise InputError(f"{where}: {text} is ambiguous", f"write {point} or {plain}")
     if not re.fullmatch(r"[0-9]{1,9}([.,][0-9]{0,12})?|\.[0-9]{1,12}", text):
         raise InputError(
-            f"{where}: {text!r} is not a price; write a plain number like 2.50, without a symbol"
+            f"{where}: {text!r} is not a price", "write a plain number like 2.50, without a symbol"
         )
     return Decimal(text.replace(",", ".")) + Decimal("0.00")  # so 2.5 is shown as 2.50
 
 
 def parse_currency(text: str, where: str) -> str:
     if not re.fullmatch("[A-Za-z]{3}", text.strip()):
-        raise InputError(f"{where}: {text!r} is not a currency; write a code like USD or EUR")
+        raise InputError(f"{where}: {text!r} is not a currency", "write a code like USD or EUR")
     return text.strip().upper()
 
 
@@ -40,8 +40,8 @@ def rounded_sum(amounts: Iterable[Decimal], cent: Decimal) -> Decimal:
 
 def apportion(whole: Decimal, amounts: Sequence[Decimal], cent: Decimal) -> list[Decimal]:
     """Round each amount down, then give what `whole` has left to the largest remainders."""
-    exact = [each.quantize(_NOISE) for each in amounts]
-    parts = [each.quantize(cent, ROUND_FLOOR) for each in exact]
+    exact = [amount.quantize(_NOISE) for amount in amounts]
+    parts = [amount.quantize(cent, ROUND_FLOOR) for amount in exact]
     if not parts:
         return []
     for_all, more = divmod(int((whole - sum(parts)) / cent), len(parts))

@@ -7,7 +7,7 @@ import zoneinfo
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from gputally.files import InputError
+from gputally.errors import InputError
 
 SECOND = 1000
 MINUTE = 60 * SECOND
@@ -41,7 +41,7 @@ class Period(NamedTuple):
         return self.midnight(day), self.midnight(day + dt.timedelta(days=1))
 
     def edges(self, *, daily: bool, dates: Iterable[dt.date] = ()) -> list[int]:
-        """Cut at each of `dates`, and at every midnight or else every month."""
+        """The times that cut it: each of `dates`, and every midnight or else every month."""
         first = self.local(self.start).date()
         count = (self.local(self.end).date() - first).days
         days = [first + dt.timedelta(days=n) for n in range(1, count + 1)]
@@ -53,12 +53,12 @@ def find_zone(name: str) -> zoneinfo.ZoneInfo:
     try:
         return zoneinfo.ZoneInfo(name)
     except (KeyError, ValueError, OSError):
-        known = {each.lower(): each for each in zoneinfo.available_timezones()}
+        known = {zone.lower(): zone for zone in zoneinfo.available_timezones()}
     if name.lower() in known:
         return zoneinfo.ZoneInfo(known[name.lower()])
     close = difflib.get_close_matches(name.lower(), known, n=1)
     example = known[close[0]] if close else "Europe/Berlin"
-    raise InputError(f"--timezone: {name!r} is not a time zone; write one like {example}")
+    raise InputError(f"--timezone: {name!r} is not a time zone", f"write one like {example}")
 
 
 def choose(
@@ -70,7 +70,7 @@ def choose(
     start: str | None = None,
     end: str | None = None,
 ) -> Period:
-    """From the flags. A period that is not over yet ends now."""
+    """The period that the flags name. One that is not over yet ends now."""
     now -= now % SECOND
     if [month is not None, last is not None, (start, end) != (None, None)].count(True) != 1:
         raise InputError("give one period: --month 2026-11, --last 7d, or --from and --to")
@@ -79,17 +79,17 @@ def choose(
     elif last is not None:
         begins, ends = now - round(last) * SECOND, now
     elif start is None:
-        raise InputError("--to needs --from; give the start of the period too")
+        raise InputError("--to needs --from", "give the start of the period too")
     else:
         begins = _moment("--from", start, zone, now)
         ends = now if end is None else _moment("--to", end, zone, now)
     period = Period(begins, min(ends, now), zone)
     if begins >= now:
-        raise InputError(f"the period begins in the future, at {period.iso(begins)}; check it")
+        raise InputError(f"the period begins in the future, at {period.iso(begins)}", "check it")
     if begins >= ends:
         raise InputError(f"--to must be later than --from, which is {period.iso(begins)}")
     if period.end - begins > MAX_DAYS * DAY:
-        raise InputError(f"the period is longer than the limit of {MAX_DAYS} days; shorten it")
+        raise InputError(f"the period is longer than the limit of {MAX_DAYS} days", "shorten it")
     return period
 
 
@@ -99,7 +99,7 @@ def _month(text: str, today: Period) -> Window:
     if match := re.fullmatch(r"(2[0-9]{3})-(0?[1-9]|1[0-2])", text.strip()):
         first = dt.date(int(match[1]), int(match[2]), 1)
     if first is None:
-        raise InputError(f"--month: {text!r} is not a month; write one like 2026-11, or `last`")
+        raise InputError(f"--month: {text!r} is not a month", "write one like 2026-11, or `last`")
     return today.midnight(first), today.midnight((first + dt.timedelta(days=31)).replace(day=1))
 
 
@@ -115,14 +115,15 @@ def _moment(flag: str, text: str, zone: zoneinfo.ZoneInfo, now: int) -> int:
             raise ValueError
     except ValueError:
         raise InputError(
-            f"{flag}: {text!r} is not a date; write one like 2026-11-01 or 2026-11-01T08:30:00Z"
+            f"{flag}: {text!r} is not a date", "write one like 2026-11-01 or 2026-11-01T08:30:00Z"
         ) from None
     if moment.tzinfo is None:
         moment = moment.replace(tzinfo=zone)
         is_date = len(text) <= len("2026-11-01")
         if moment.utcoffset() != moment.replace(fold=1).utcoffset() and not is_date:
             raise InputError(
-                f"{flag}: the clocks in {zone} change at {text}; add an offset such as {moment:%z}"
+                f"{flag}: the clocks in {zone} change at {text}",
+                f"add an offset such as {moment:%z}",
             )
     return _millis(moment)
 

@@ -50,7 +50,7 @@ async def read(
     progress: Progress,
     openings: Openings | None = None,
 ) -> AsyncIterator[Slice]:
-    """`openings` are the readings at which an archived day, just before, was closed."""
+    """The slices between `edges`. `openings` are the readings that closed the day before."""
     nodes, notes = await _survey(store, edges)
     done, size = 0, NODES_AT_ONCE
     while batch := nodes[done : done + size]:
@@ -64,8 +64,8 @@ async def read(
             size = len(batch) // 2
             continue
         done += len(batch)
-        for each in slices:
-            yield replace(each, notes=notes)
+        for part in slices:
+            yield replace(part, notes=notes)
 
 
 async def _survey(store: Store, edges: Sequence[int]) -> tuple[list[str], tuple[str, ...]]:
@@ -81,7 +81,7 @@ async def _survey(store: Store, edges: Sequence[int]) -> tuple[list[str], tuple[
     )
 
     def nodes(*lists: list[Labels]) -> set[str]:
-        return {exposed(labels, "node") for each in lists for labels in each}
+        return {exposed(labels, "node") for listed in lists for labels in listed}
 
     namespaces = {exposed(labels, "namespace") for labels in (*cards, *tenants)}
     overwritten = cards and tenants and len(namespaces) == 1
@@ -90,7 +90,7 @@ async def _survey(store: Store, edges: Sequence[int]) -> tuple[list[str], tuple[
 
 
 class _Tracks(dict[tuple[str, ...], Track]):
-    """By a meter's label values, of which the first two are `node` and `since`."""
+    """Tracks by a meter's label values, of which the first two are `node` and `since`."""
 
     def __missing__(self, values: tuple[str, ...]) -> Track:
         track = self[values] = Track(parse_since(*values[:2]))
@@ -108,7 +108,7 @@ class _Batch:
         self._store, self._lines, self._openings = store, lines, openings
         self._windows = list(itertools.pairwise(edges))
         found = {node: [line.edge(at) for at in edges] for node, line in lines.items()}
-        self._edges = {node: [edge for edge, _ in each] for node, each in found.items()}
+        self._edges = {node: [edge for edge, _ in pairs] for node, pairs in found.items()}
         # For each node, the indexes of the edges that each window serves.
         self._before = {
             node: _indexes([line.lookback(edges[0]), *self._windows])
@@ -118,9 +118,9 @@ class _Batch:
             node: _indexes(
                 # An archived day has settled the first edge already.
                 None if index == 0 and openings is not None else window
-                for index, (_, window) in enumerate(each)
+                for index, (_, window) in enumerate(pairs)
             )
-            for node, each in found.items()
+            for node, pairs in found.items()
         }
 
     async def read(self, meters: Collection[MeterName]) -> list[Slice]:
@@ -172,7 +172,7 @@ class _Batch:
         return tracks
 
     async def _owners(self) -> dict[str, Labels]:
-        """By UID. If a pod's labels changed, the choice is at least the same on every run."""
+        """Pods' labels by UID. If they changed, the choice is at least the same on every run."""
         wanted = _by_window({node: self._before[node] | self._after[node] for node in self._lines})
         by = ("node", "uid", *INFO_LABELS)
         found = await self._store.reduce("max", Metric(CONTAINER_INFO), by, wanted)
@@ -191,7 +191,7 @@ class _Batch:
             born = max(self._windows[0][0], since)
             if (opens or entry.amounts == entry.closing) and born < presence.first.at:
                 found[node] = replace(presence, first=replace(presence.first, at=born))
-        return [each for each in found.values() if each]
+        return [entries for entries in found.values() if entries]
 
 
 def _labels(meter: MeterName, key: SeriesKey) -> Labels:
@@ -207,7 +207,7 @@ def _indexes(windows: Iterable[Window | None]) -> dict[Window, list[int]]:
 
 
 def _by_window(by_node: Mapping[str, Collection[Window]]) -> dict[Window, set[str]]:
-    return timeline.group((window, node) for node, each in by_node.items() for window in each)
+    return timeline.group((window, node) for node, windows in by_node.items() for window in windows)
 
 
 def _merge(

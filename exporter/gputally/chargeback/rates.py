@@ -11,7 +11,8 @@ from typing import Literal, NamedTuple, get_args
 import msgspec
 
 from gputally.chargeback.money import parse_currency, parse_price
-from gputally.files import InputError, load_yaml
+from gputally.errors import InputError
+from gputally.files import load_yaml
 from gputally.model.allocation import Sharing
 
 VERSION = 1
@@ -42,7 +43,7 @@ class Rate(NamedTuple):
         )
 
     def rank(self) -> tuple[bool, bool, bool, int, dt.date]:
-        """The narrowest rate holds, and of those the latest."""
+        """A key to sort by: the narrowest rate holds, and of those the latest."""
         model, sharing, profile = self.scope
         letters = len(model.replace("*", ""))
         return bool(profile), bool(letters), bool(sharing), letters, self.start or dt.date.min
@@ -51,24 +52,25 @@ class Rate(NamedTuple):
 class Rates:
     def __init__(self, currency: str, rates: Sequence[Rate], origin: str) -> None:
         self.currency = currency
-        self.dates = {each.start for each in rates if each.start}
+        self.dates = {rate.start for rate in rates if rate.start}
         self.origin = origin
         self._ranked = sorted(rates, key=Rate.rank, reverse=True)
         self._covering: dict[Product, list[Rate]] = {}
 
     def price(self, unit: Unit, product: Product, day: dt.date) -> Decimal | None:
         if product not in self._covering:
-            self._covering[product] = [each for each in self._ranked if each.covers(product)]
+            self._covering[product] = [rate for rate in self._ranked if rate.covers(product)]
         found = [
-            each
-            for each in self._covering[product]
-            if each.unit == unit and (each.start or day) <= day
+            rate
+            for rate in self._covering[product]
+            if rate.unit == unit and (rate.start or day) <= day
         ]
         for rival in found[1:]:
             if rival.rank() == found[0].rank() and rival.price != found[0].price:
                 raise InputError(
                     f"{self.origin}: both {found[0].price} and {rival.price} fit "
-                    f"{product.model!r} equally well; give that model a rate of its own"
+                    f"{product.model!r} equally well",
+                    "give that model a rate of its own",
                 )
         return found[0].price if found else None
 
@@ -106,14 +108,14 @@ def load(path: Path) -> Rates:
     if file.version != VERSION:
         raise InputError(f"{path}: has version {file.version}, and this release reads {VERSION}")
     if not 0 < len(file.rates) <= MAX_RATES:
-        raise InputError(f"{path}: has {len(file.rates)} rates; give 1 to {MAX_RATES}")
+        raise InputError(f"{path}: has {len(file.rates)} rates", f"give 1 to {MAX_RATES}")
     rates: dict[object, Rate] = {}
     for index, line in enumerate(file.rates):
         where = f"{path}: rates[{index}]"
         for rate in _rates_of(line, where):
             key = (rate.unit, rate.start, *map(_fold, rate.scope))
             if rates.setdefault(key, rate) is not rate:
-                raise InputError(f"{where}: repeats an earlier rate; remove one, or add `from`")
+                raise InputError(f"{where}: repeats an earlier rate", "remove one, or add `from`")
     currency = parse_currency(file.currency, f"{path}: currency")
     return Rates(currency, list(rates.values()), str(path))
 
@@ -124,7 +126,7 @@ def _rates_of(line: _Line, where: str) -> list[Rate]:
         raise InputError(f"{where}.sharing: {line.sharing!r} is not one of {', '.join(modes)}")
     if not re.fullmatch(r"|.*\*.*|(\d+c\.)?\d+g\.\d+gb\S*", _fold(line.mig_profile)):
         raise InputError(
-            f"{where}.mig_profile: {line.mig_profile!r} is not a profile; write one like 1g.10gb"
+            f"{where}.mig_profile: {line.mig_profile!r} is not a profile", "write one like 1g.10gb"
         )
     try:
         start = None if line.start is None else dt.date.fromisoformat(line.start.strip())
@@ -132,12 +134,12 @@ def _rates_of(line: _Line, where: str) -> list[Rate]:
             start = None
     except ValueError:
         raise InputError(
-            f"{where}.from: {line.start!r} is not a date; write one like 2026-11-01"
+            f"{where}.from: {line.start!r} is not a date", "write one like 2026-11-01"
         ) from None
     scope = Product(line.model.strip(), sharing, line.mig_profile.strip())
     prices = {unit: text for unit in UNITS if (text := getattr(line, unit)) is not None}
     if not prices:
-        raise InputError(f"{where}: has no price; add per_gpu_hour or per_kwh")
+        raise InputError(f"{where}: has no price", "add per_gpu_hour or per_kwh")
     return [
         Rate(unit, parse_price(text, f"{where}.{unit}"), scope, start)
         for unit, text in prices.items()

@@ -24,7 +24,7 @@ class Metric(NamedTuple):
 
 
 async def gather(jobs: Iterable[Awaitable[T]]) -> list[T]:
-    """Like asyncio's, but the first failure ends the other jobs."""
+    """Runs the jobs at once. Unlike with asyncio's, the first failure ends the others."""
     tasks = [asyncio.ensure_future(job) for job in jobs]
     try:
         return await asyncio.gather(*tasks)
@@ -42,7 +42,7 @@ class Store:
         self._stored_as: dict[str, set[str]] = defaultdict(set)  # a scraper may set `node` itself
 
     async def series(self, metric: Metric, window: Window) -> list[Labels]:
-        """From the index, with labels as stored. It makes their nodes known to the other calls."""
+        """The series in the index, as stored. It makes their nodes known to the other calls."""
         found = await self._prometheus.series(self._selector(metric), *window)
         for labels in found:
             self._stored_as[exposed(labels, "node")].add(labels.get("node", ""))
@@ -100,11 +100,11 @@ class Store:
                 if (key := key_of(series.metric))[0] in nodes
             ]
 
-        runs = list(_runs(each for each in wanted if wanted[each]))
+        runs = list(_runs(window for window in wanted if wanted[window]))
         # A range query reads all that lies between its windows, which two are not worth.
         singles = [[window] for run in runs if len(run) <= 2 for window in run]
         replies = await gather(map(ask, [*singles, *(run for run in runs if len(run) > 2)]))
-        return [each for reply in replies for each in reply]
+        return [series for reply in replies for series in reply]
 
     def _points(
         self, series: TimeSeries, by_time: dict[int, Window], metric: Metric
@@ -138,7 +138,7 @@ class Store:
 def _runs(windows: Iterable[Window]) -> Iterator[list[Window]]:
     """Windows of one length at one spacing, which a single range query can answer."""
     run: list[Window] = []
-    for start, end in sorted(set(windows), key=lambda each: (each[1] - each[0], each)):
+    for start, end in sorted(set(windows), key=lambda window: (window[1] - window[0], window)):
         if run and not (
             end - start == run[0][1] - run[0][0]
             and end - run[0][0] <= _MAX_QUERY_SPAN

@@ -74,8 +74,12 @@ class Tally:
     def remainders(self) -> Iterator[tuple[str, Cell, Amounts]]:
         """Capacity that is in no row. The energy that no tenant took goes with what was idle."""
         for (node, model), slices in self._pools.items():
-            charged = _spread({at: each.get("charged", 0) for at, each in slices.items()}, 1.0)
-            energy = _spread({at: each.get("energy_joules", 0) for at, each in slices.items()}, 0)
+            charged = _spread(
+                {at: amounts.get("charged", 0) for at, amounts in slices.items()}, 1.0
+            )
+            energy = _spread(
+                {at: amounts.get("energy_joules", 0) for at, amounts in slices.items()}, 0
+            )
             for start, amounts in slices.items():
                 cell = Cell(start, (), node if self.keep_nodes else "", Product(model))
                 for kind in ("idle", "other", "unknown", "unattributed"):
@@ -86,8 +90,8 @@ class Tally:
 
 
 def _containers_by_account(entries: Sequence[Entry]) -> dict[tuple[str, ...], list[Entry]]:
-    cards = [each.labels for each in entries if each.meter == "card"]
-    models = {each["gpu_uuid"]: each["model"] for each in cards}
+    cards = [entry.labels for entry in entries if entry.meter == "card"]
+    models = {card["gpu_uuid"]: card["model"] for card in cards}
     found = defaultdict(list)
     for entry in entries:
         if entry.meter == "container":
@@ -99,20 +103,22 @@ def _containers_by_account(entries: Sequence[Entry]) -> dict[tuple[str, ...], li
 def _divide(whole: Amounts, containers: Iterable[Entry]) -> list[tuple[dict[str, str], Amounts]]:
     """A tenant's amounts among its containers, so that the total is the same for every --by."""
     claimed: Amounts = {}
-    for each in containers:
-        add_to(claimed, each.amounts)
-    fit = {name: min(1, whole.get(name, 0) / each) if each else 0 for name, each in claimed.items()}
+    for container in containers:
+        add_to(claimed, container.amounts)
+    fit = {
+        name: min(1, whole.get(name, 0) / claim) if claim else 0 for name, claim in claimed.items()
+    }
     parts = [
-        (each.labels, {name: amount * fit[name] for name, amount in each.amounts.items()})
-        for each in containers
+        (entry.labels, {name: amount * fit[name] for name, amount in entry.amounts.items()})
+        for entry in containers
     ]
     rest = {name: amount - claimed.get(name, 0) for name, amount in whole.items()}
     noise = {name: max(whole[name] * _NOISE, 1e-6 if claimed else 0) for name in whole}
-    return [*parts, ({}, {name: each for name, each in rest.items() if each > noise[name]})]
+    return [*parts, ({}, {name: amount for name, amount in rest.items() if amount > noise[name]})]
 
 
 def _spread(differences: dict[int, float], noise: float) -> dict[int, float]:
-    """Their sum, over the slices where they are positive. Interpolation moves some across edges."""
-    net, gross = sum(differences.values()), sum(max(0, each) for each in differences.values())
+    """Spreads their sum over the slices where they are positive, to undo interpolation."""
+    net, gross = sum(differences.values()), sum(max(0, rise) for rise in differences.values())
     scale = net / gross if net > noise else 0
-    return {at: max(0, each) * scale for at, each in differences.items()}
+    return {at: max(0, rise) * scale for at, rise in differences.items()}

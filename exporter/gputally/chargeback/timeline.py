@@ -38,7 +38,7 @@ class Timeline:
         return Edge(at, self._times[index - 1] if index else None, after)
 
     def hours_to_search(self, at: int) -> set[Window]:
-        """For the scrapes next to `at`. The hour that holds it may have them all on one side."""
+        """The hours with the scrapes next to `at`. Its own may have them all on one side."""
         edge, index = self.around(at), bisect.bisect_left(self.hours, at)
         ends = []
         if edge.before is None or at - edge.before >= NEAR:
@@ -56,7 +56,7 @@ class Timeline:
         return start, start + NEAR
 
     def edge(self, at: int) -> tuple[Edge, Window | None]:
-        """With the window whose lowest samples are those of its `after`, if they are of use."""
+        """The edge at `at`, and any window whose lowest samples are those of its `after`."""
         edge = self.around(at)
         if window := self.catch_up(at):
             later = self.around(window[0]).after
@@ -69,14 +69,14 @@ class Timeline:
         return edge, (at, at + _reach(edge.after - at))
 
     def lookback(self, at: int) -> Window:
-        """It holds the last scrape up to `at`."""
+        """A window that holds the last scrape up to `at`."""
         return at - _reach(at - (self.around(at).before or at)), at
 
     def presence(self, start: int, end: int) -> Presence | None:
         first, last = self._sighting(start, end), self._sighting(end, start)
         if not (first and last):
             return None
-        hours = tuple(each for each in self.hours if start < each < end + HOUR)
+        hours = tuple(hour for hour in self.hours if start < hour < end + HOUR)
         return Presence(self.node, first, last, hours, self._interval())
 
     def _sighting(self, at: int, other: int) -> Sighting | None:
@@ -93,7 +93,7 @@ class Timeline:
         return None
 
     def _interval(self) -> int:
-        """The upper quartile, since an HA pair's scrapes can come close together."""
+        """The scrape interval: the upper quartile, since an HA pair's scrapes can come close."""
         steps = sorted(b - a for a, b in itertools.pairwise(self._times) if b - a <= HOUR)
         return steps[len(steps) * 3 // 4] if steps else 0
 
@@ -104,15 +104,15 @@ async def fetch(store: Store, nodes: Collection[str], edges: Sequence[int]) -> d
 
     async def look(wanted: Iterable[tuple[Window | None, str]]) -> None:
         groups = group(wanted)
-        for reply in await gather(store.samples(HEARTBEAT, *each) for each in groups.items()):
+        for reply in await gather(store.samples(HEARTBEAT, *asked) for asked in groups.items()):
             for labels, times in reply:
                 lines[exposed(labels, "node")].add(exposed(labels, "gpu_uuid"), times)
 
     async def list_hours(window: Window, among: Collection[str]) -> None:
         ends = range(_round_up(window[0], HOUR), _round_up(window[1], HOUR) + 1, HOUR)
-        hours = {(each - HOUR, each): among for each in ends}
+        hours = {(hour - HOUR, hour): among for hour in ends}
         for (node,), points in await store.reduce("max", HEARTBEAT, ["node"], hours):
-            lines[node].hours = sorted({*lines[node].hours, *(each[1] for each in points)})
+            lines[node].hours = sorted({*lines[node].hours, *(window[1] for window in points)})
 
     await look(((at - NEAR, at + NEAR), node) for at in edges for node in nodes)
     unseen_before = [node for node in nodes if lines[node].around(start).before is None]
@@ -127,7 +127,7 @@ async def fetch(store: Store, nodes: Collection[str], edges: Sequence[int]) -> d
     await look(
         (window, node)
         for node, line in lines.items()
-        for window in {each for at in edges for each in line.hours_to_search(at)}
+        for window in {hour for at in edges for hour in line.hours_to_search(at)}
     )
     await look((line.catch_up(at), node) for node, line in lines.items() for at in edges)
     return lines
@@ -143,7 +143,7 @@ def group(wanted: Iterable[tuple[Window | None, str]]) -> dict[Window, set[str]]
 
 
 def _reach(distance: int) -> int:
-    """One of a few lengths, so that nodes share their queries."""
+    """Rounds up to one of a few lengths, so that nodes share their queries."""
     return NEAR << (distance // NEAR).bit_length()
 
 

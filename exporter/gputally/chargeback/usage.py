@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
-from gputally.files import InputError
+from gputally.errors import InputError
 from gputally.model import Record
 from gputally.model.counters import USAGE_COUNTERS
 
@@ -89,6 +89,7 @@ def parse_since(node: str, since: str) -> int:
     if not (since.isascii() and since.isdigit() and len(since) < 16):
         raise InputError(
             f"a counter of node {node!r} has no valid `since` label, so a restart "
-            "cannot be told from use; remove the relabelling that drops or changes it"
+            "cannot be told from use",
+            "remove the relabelling that drops or changes it",
         )
     return int(since)

@@ -59,7 +59,7 @@ class Connection:
 
 
 class HttpClient:
-    """Use it with `async with`."""
+    """Sends GET requests, a few at a time. Use it with `async with`."""
 
     def __init__(self, connection: Connection) -> None:
         self.name = connection.name

@@ -77,7 +77,7 @@ def _labels(agents: list[Labels], renamed: list[str]) -> Iterator[Finding]:
     if renamed:
         names = ", ".join(renamed)
         yield failure("labels", f"the agents' labels were renamed to {names}; {_HONOUR}")
-    elif any(each.keys() & {"namespace", "pod", "exported_node"} for each in agents):
+    elif any(labels.keys() & {"namespace", "pod", "exported_node"} for labels in agents):
         message = "the scraper puts its own namespace, pod or node on every series"
         yield failure("labels", f"{message}; {_HONOUR}")
     elif agents:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from gputally.chargeback.bill import Bill, Line
+from gputally.chargeback.bill import Bill, LineItem
 from gputally.chargeback.formats import words
 from gputally.chargeback.period import DAY
 from gputally.chargeback.tally import Group
@@ -51,10 +51,10 @@ class Charts:
         return self._stack(lines, sum(map(self._amount, lines)))
 
     def days(self) -> Days | None:
-        """None for a period too short to have a shape."""
+        """The chart of days, or None for a period too short to have a shape."""
         bill, period = self._bill, self._bill.terms.period
-        by_day = group_by((*bill.lines, *bill.apart), lambda each: bill.window(each, daily=True))
-        highest = max((sum(map(self._amount, each)) for each in by_day.values()), default=0)
+        by_day = group_by((*bill.lines, *bill.apart), lambda line: bill.window(line, daily=True))
+        highest = max((sum(map(self._amount, lines)) for lines in by_day.values()), default=0)
         if not (bill.has_days and highest) or period.end - period.start <= DAY:
             return None
         step = _round_step(highest / 5)
@@ -68,10 +68,10 @@ class Charts:
             columns.append(Column(str(day.date()), tick, self._stack(by_day[window], marks[-1])))
         return Days(columns, [(f"{mark:,.12g}", 100 * mark / marks[-1]) for mark in marks])
 
-    def _amount(self, line: Line) -> float:
+    def _amount(self, line: LineItem) -> float:
         return float(line.exact_cost) if self._bill.currency else line.hours
 
-    def _series(self, line: Line) -> tuple[int, str, str]:
+    def _series(self, line: LineItem) -> tuple[int, str, str]:
         """Its place in a stack, its label and its style."""
         if line.kind in words.REMAINDERS:
             place = COLOURS + 1 + list(words.REMAINDERS).index(line.kind)
@@ -80,7 +80,7 @@ class Charts:
         label = words.title(self._bill, group) if group in self._ranks else self._rest
         return self._ranks.get(group, COLOURS), label, self.style(group)
 
-    def _stack(self, lines: Iterable[Line], axis: float) -> list[Segment]:
+    def _stack(self, lines: Iterable[LineItem], axis: float) -> list[Segment]:
         segments, reached = [], 0.0
         for (_, label, style), alike in sorted(group_by(lines, self._series).items()):
             if amount := sum(map(self._amount, alike)):
@@ -91,4 +91,6 @@ class Charts:
 
 def _round_step(least: float) -> float:
     unit = 10.0 ** math.floor(math.log10(least))
-    return next(unit * each for each in (1, 2, 2.5, 5, 10) if unit * each >= least * (1 - 1e-9))
+    return next(
+        unit * factor for factor in (1, 2, 2.5, 5, 10) if unit * factor >= least * (1 - 1e-9)
+    )

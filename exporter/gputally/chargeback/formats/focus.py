@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
 
-from gputally.chargeback.bill import Bill, Line
+from gputally.chargeback.bill import Bill, LineItem
 from gputally.chargeback.formats.csv import table
 from gputally.chargeback.money import apportion, cent_of
 from gputally.chargeback.period import SECOND, Window
@@ -38,7 +38,7 @@ COLUMNS = (
 
 
 def render(bill: Bill, issuer: str) -> str:
-    """The bill must have prices, keep nodes apart and share nothing out."""
+    """The bill as FOCUS. It must have prices, keep nodes apart and share nothing out."""
     start, end = map(_utc, bill.terms.period[:2])
     common = {
         "BillingPeriodStart": start,
@@ -55,25 +55,30 @@ def render(bill: Bill, issuer: str) -> str:
     }
     charges = group_by(
         (*bill.lines, *bill.apart),
-        lambda each: (each.cell.start, each.cell.node, each.cell.product.model),
+        lambda line: (line.cell.start, line.cell.node, line.cell.product.model),
     )
     edges = sorted({at for at, _, _ in charges} | {bill.terms.period.end})
     ends = dict(itertools.pairwise(edges))
     rows = []
     for (at, _, _), lines in sorted(charges.items()):
         window = (at, min(ends[at], bill.window(lines[0], bill.terms.daily)[1]))
-        rows += [common | each for each in _split(bill, window, lines)]
+        rows += [common | row for row in _split(bill, window, lines)]
     return table(COLUMNS, rows)
 
 
-def _split(bill: Bill, window: Window, lines: list[Line]) -> Iterator[dict[str, Any]]:
+def _split(bill: Bill, window: Window, lines: list[LineItem]) -> Iterator[dict[str, Any]]:
     """One resource's hours, and its energy if that has a price, each among those who took it."""
     cent = cent_of(bill.currency or "")
-    items: dict[str, list[tuple[Line, Decimal, Decimal, Decimal]]] = {"GPU-Hours": [], "kWh": []}
+    items: dict[str, list[tuple[LineItem, Decimal, Decimal, Decimal]]] = {
+        "GPU-Hours": [],
+        "kWh": [],
+    }
     for line in lines:
-        quantities = [Decimal(each).quantize(_FINE) for each in (line.hours, line.kwh)]
+        quantities = [Decimal(quantity).quantize(_FINE) for quantity in (line.hours, line.kwh)]
         prices = [line.hour_price, line.kwh_price]
-        exact = [each * (price or 0) for each, price in zip(quantities, prices, strict=True)]
+        exact = [
+            quantity * (price or 0) for quantity, price in zip(quantities, prices, strict=True)
+        ]
         costs = apportion(line.cost, exact, cent)
         for unit, quantity, price, cost in zip(items, quantities, prices, costs, strict=True):
             if price is not None and (quantity or cost):
@@ -97,7 +102,7 @@ def _split(bill: Bill, window: Window, lines: list[Line]) -> Iterator[dict[str, 
             }
 
 
-def _names(bill: Bill, line: Line) -> dict[str, str | None]:
+def _names(bill: Bill, line: LineItem) -> dict[str, str | None]:
     node, (model, sharing, profile) = line.cell.node, line.cell.product
     names: dict[str, str | None] = {
         "ResourceId": f"{node}/{model}",

@@ -27,12 +27,12 @@ def render(bill: Bill) -> str:
         "step": "day" if terms.daily else None,
         "basis": terms.basis,
         "currency": bill.currency,
-        "shared_out": [each for each in REMAINDERS if each in terms.share_out],
+        "shared_out": [kind for kind in REMAINDERS if kind in terms.share_out],
         "rows": rows(bill),
         "total": _fields(bill.total),
         **{kind: _remainder(bill, kind) for kind in REMAINDERS},
         "grand_total": _fields(bill.grand_total),
-        "prices": [_price(bill, each) for each in bill.prices()],
+        "prices": [_price(bill, price) for price in bill.prices()],
         "coverage": _coverage(bill),
     }
     text = msgspec.json.format(_ENCODER.encode(document)).decode()
@@ -68,8 +68,8 @@ def _price(bill: Bill, price: Price) -> dict[str, Any]:
 
 
 def _remainder(bill: Bill, kind: str) -> dict[str, Any]:
-    lines = [each for each in bill.apart if each.kind == kind]
-    models = group_by(lines, lambda each: each.cell.product.model)
+    lines = [line for line in bill.apart if line.kind == kind]
+    models = group_by(lines, lambda line: line.cell.product.model)
     parts = [{"model": name, **_fields(bill.capacity(models[name]))} for name in sorted(models)]
     return {**_fields(bill.remainder(kind)), "models": parts}
 
@@ -82,23 +82,23 @@ def _coverage(bill: Bill) -> dict[str, Any]:
         "store_ratio": round(float(found.store_ratio), 6),
         "nodes": [
             {
-                "node": e.node,
-                "first": iso(e.first),
-                "last": iso(e.last),
-                "ratio": round(float(e.ratio), 6),
+                "node": node.node,
+                "first": iso(node.first),
+                "last": iso(node.last),
+                "ratio": round(float(node.ratio), 6),
             }
-            for e in found.nodes
+            for node in found.nodes
         ],
         "gaps": [
             {
-                "node": each.node,
-                "start": iso(each.start),
-                "end": iso(each.end),
-                "reason": each.reason,
+                "node": gap.node,
+                "start": iso(gap.start),
+                "end": iso(gap.end),
+                "reason": gap.reason,
             }
-            for each in found.gaps
+            for gap in found.gaps
         ],
         "outages": [{"start": iso(start), "end": iso(end)} for start, end in found.outages],
-        "silent_nodes": [{"node": each.node, "last": iso(each.last)} for each in found.silent],
+        "silent_nodes": [{"node": node.node, "last": iso(node.last)} for node in found.silent],
         "notes": found.notes,
     }

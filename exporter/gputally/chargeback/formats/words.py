@@ -72,7 +72,7 @@ def money(amount: Decimal | None) -> str:
 
 
 def percent(ratio: float) -> str:
-    """Rounded down, so that 98.996% does not read as the 99% that it misses."""
+    """A percentage, rounded down so that 98.996% does not read as the 99% that it misses."""
     return f"{math.floor(ratio * 10000 + 1e-6) / 100:g}%"
 
 
@@ -98,7 +98,7 @@ def coverage(bill: Bill) -> str:
     text = f"Coverage: there is data for {percent(found.store_ratio)} of the period"
     if not found.nodes:
         return f"{text}."
-    worst = min(found.nodes, key=lambda each: each.ratio)
+    worst = min(found.nodes, key=lambda node: node.ratio)
     if len(found.nodes) == 1:
         whose = f"{name(worst.node)}'s time"
     else:
@@ -113,14 +113,16 @@ def gap(bill: Bill, found: Gap) -> str:
 
 
 def remarks(bill: Bill) -> dict[str, list[str]]:
-    """Under each heading that has any; the gaps of the worst nodes come first."""
+    """The remarks under each heading that has any; the gaps of the worst nodes come first."""
     found, text = bill.coverage, bill.terms.period.text
-    ratios: dict[str | None, float] = {each.node: each.ratio for each in found.nodes}
-    gaps = sorted(found.gaps, key=lambda each: ratios.get(each.node, found.store_ratio))
+    ratios: dict[str | None, float] = {node.node: node.ratio for node in found.nodes}
+    gaps = sorted(found.gaps, key=lambda gap: ratios.get(gap.node, found.store_ratio))
     lists = {
-        "Gaps": [gap(bill, each) for each in gaps],
-        "Outages that the counters bridged": [span(bill, each) for each in found.outages],
-        "Nodes that fell silent": [f"{name(e.node)}, after {text(e.last)}" for e in found.silent],
-        "Notes": [as_text(each, 1000) for each in found.notes],
+        "Gaps": [gap(bill, hole) for hole in gaps],
+        "Outages that the counters bridged": [span(bill, outage) for outage in found.outages],
+        "Nodes that fell silent": [
+            f"{name(node.node)}, after {text(node.last)}" for node in found.silent
+        ],
+        "Notes": [as_text(note, 1000) for note in found.notes],
     }
     return {heading: lines for heading, lines in lists.items() if lines}

@@ -13,7 +13,7 @@ _MAX_REMARKS = 10
 
 
 def render(bill: Bill, *, colour: bool) -> str:
-    """Never narrowed to fit, since a figure that is cut off would read as another."""
+    """The bill as a table. It is never narrowed, since a cut figure would read as another."""
     text = io.StringIO()
     console = Console(file=text, width=10_000, force_terminal=colour, highlight=False, markup=False)
     console.print(f"GPU usage, {words.period(bill)}", style="bold", emoji=False)
@@ -26,7 +26,7 @@ def render(bill: Bill, *, colour: bool) -> str:
 def remarks(bill: Bill) -> list[str]:
     lines = []
     for heading, items in words.remarks(bill).items():
-        lines += [f"{heading}:", *(f"  {each}" for each in items[:_MAX_REMARKS])]
+        lines += [f"{heading}:", *(f"  {item}" for item in items[:_MAX_REMARKS])]
         if len(items) > _MAX_REMARKS:
             lines.append(f"  and {len(items) - _MAX_REMARKS} more, which -o json lists")
     return lines
@@ -46,7 +46,9 @@ def _table(bill: Bill) -> Table:
 
     def add(labels: list[str], cells: dict[str, str], style: str = "") -> None:
         labels += [""] * (len(names) - len(labels))
-        table.add_row(*map(Text, [*labels, *(cells.get(each, "") for each in total)]), style=style)
+        table.add_row(
+            *map(Text, [*labels, *(cells.get(heading, "") for heading in total)]), style=style
+        )
 
     for row in rows:
         labels = {

@@ -53,13 +53,13 @@ class Explanation:
             yield from self._neighbours(snapshot.node, card, container)
             yield from self._charge(card, container)
         if len(own) > 1:
-            charged = cards(sum(each.charged_ratio for _, each in own), 3)
+            charged = cards(sum(container.charged_ratio for _, container in own), 3)
             yield Text()
             yield from self._entry("In all", f"{charged} of a card is charged", style="bold")
 
     def _entry(self, label: str, fact: str, *notes: str, style: str = "") -> Iterator[Text]:
-        """Words wrap, but an ID or a path stays whole."""
-        for text, text_style in ((fact, style), *((each, "dim") for each in notes)):
+        """A labelled fact and its notes. Words wrap, but an ID or a path stays whole."""
+        for text, text_style in ((fact, style), *((note, "dim") for note in notes)):
             width = max(30, self._screen.width)
             safe = plain(text).plain
             for line in textwrap.wrap(safe, width, break_long_words=False, break_on_hyphens=False):
@@ -76,9 +76,9 @@ class Explanation:
         yield from self._memory(card, container)
         yield from self._compute(card, container)
         label = "Processes"
-        for each in container.processes or ():
+        for process in container.processes or ():
             measured = container.compute_source == "process"
-            yield from self._entry(label, _process(each, measured), each.cgroup)
+            yield from self._entry(label, _process(process, measured), process.cgroup)
             label = ""
         if label:
             yield from self._entry(label, "unknown" if container.processes is None else "none")
@@ -134,12 +134,12 @@ class Explanation:
         rows.sort(key=lambda row: -(row.memory_used_bytes or 0))
         heading, *body = table(_NEIGHBOURS, rows, self._screen)
         yield _labelled("Neighbours", heading)
-        yield from (_labelled("", each) for each in body)
+        yield from (_labelled("", line) for line in body)
 
     def _charge(self, card: CardUsage, container: ContainerUsage) -> Iterator[Text]:
         claim, charged = _claim(container), container.charged_ratio
         parts = container.allocated_ratio, container.compute_ratio, container.memory_ratio
-        held, busy, memory = (cards(each, 3) for each in parts)
+        held, busy, memory = (cards(part, 3) for part in parts)
         how = f"{mib(container.memory_used_bytes)} / {mib(card.memory_total_bytes)}"
         if container.mig_uuid:
             how = "the instance's whole size, divided among its holders and users"
@@ -186,12 +186,12 @@ def _process(process: ProcessUsage, measured: bool) -> str:
 
 def _claim(container: ContainerUsage) -> float:
     parts = container.allocated_ratio, container.compute_ratio, container.memory_ratio
-    return max(each or 0.0 for each in parts)
+    return max(part or 0.0 for part in parts)
 
 
 def _why_unknown(card: CardUsage) -> str:
     if not card.up:
         return "the card is lost" if card.up is False else "the driver is away"
-    if card.instances and any(each.compute_ratio is None for each in card.instances):
+    if card.instances and any(instance.compute_ratio is None for instance in card.instances):
         return "MIG activity needs GPM (Hopper or later), or the agent's --dcgm-url"
     return "the driver gives no figure for its processes"

@@ -21,7 +21,7 @@ class Screen(NamedTuple):
 
     @property
     def marks(self) -> str:
-        """For a bar's used, unused and excess parts, and for a cut."""
+        """The characters for a bar's used, unused and excess parts, and for a cut."""
         return "■·+…" if self.unicode else "#.+~"
 
 
@@ -61,9 +61,11 @@ def plain(untrusted: str, style: str = "") -> Text:
 
 def table(columns: Sequence[Column], rows: Sequence[Any], screen: Screen) -> list[Text]:
     """The headings, then a line for each row."""
-    headings = [_Cell(Text(each.heading), Text("NOTE" if each.note else "")) for each in columns]
-    cells = [[_cell(each, row) for each in columns] for row in rows]
-    widths = [max(each.width for each in column) for column in zip(headings, *cells, strict=True)]
+    headings = [
+        _Cell(Text(column.heading), Text("NOTE" if column.note else "")) for column in columns
+    ]
+    cells = [[_cell(column, row) for column in columns] for row in rows]
+    widths = [max(cell.width for cell in column) for column in zip(headings, *cells, strict=True)]
     bar_cells = _fit(columns, widths, screen)
 
     def line(row_cells: list[_Cell], row: Any) -> Text:
@@ -86,7 +88,7 @@ def table(columns: Sequence[Column], rows: Sequence[Any], screen: Screen) -> lis
 
 
 def bar(gauge: Gauge, cells: int, marks: str) -> Text:
-    """As long as the larger of the two. Whatever is used at all shows, and so does any excess."""
+    """A bar as long as the larger of use and holding. Any use shows, and so does any excess."""
     used, held = gauge.used, gauge.held
     if used is None or held is None or max(used, held) <= 0 or min(used, held) < 0:
         return Text(" " * cells)
@@ -107,8 +109,8 @@ def _cell(column: Column, row: Any) -> _Cell:
 
 def _fit(columns: Sequence[Column], widths: list[int], screen: Screen) -> int:
     """Narrow the names in `widths` if need be, and return the length of a bar, or 0."""
-    gauges = sum(each.gauge is not None for each in columns)
-    names = [index for index, each in enumerate(columns) if each.is_name and screen.may_cut]
+    gauges = sum(column.gauge is not None for column in columns)
+    names = [index for index, column in enumerate(columns) if column.is_name and screen.may_cut]
     spare = screen.width - sum(widths) - len(_GAP) * (len(columns) - 1)
     can_free = sum(max(0, widths[index] - _READABLE_NAME) for index in names)
     cells = 0
@@ -122,7 +124,7 @@ def _fit(columns: Sequence[Column], widths: list[int], screen: Screen) -> int:
 
 
 def _cut(text: Text, width: int, mark: str) -> Text:
-    """In the middle, since the end tells a workload's pods apart."""
+    """Shortens a name in the middle, since the end tells a workload's pods apart."""
     if text.cell_len <= width:
         return text
     end = text.plain[-6:] if width > 12 else ""

@@ -43,7 +43,7 @@ class Terminal:
             self._console.print(Text("\n").join(lines), soft_wrap=True)
 
     def print_json(self, value: object, *, on_one_line: bool = False) -> None:
-        """In ASCII, so that no name can act on the terminal."""
+        """Prints it in ASCII, so that no name can act on the terminal."""
         self._console.out(json.dumps(msgspec.to_builtins(value), indent=None if on_one_line else 2))
 
     @contextlib.contextmanager
@@ -56,7 +56,7 @@ class Terminal:
 
             def show(body: Sequence[Text], footer: Sequence[Text]) -> None:
                 width = self._console.width
-                footer = [part for each in footer for part in each.wrap(self._console, width)]
+                footer = [part for line in footer for part in line.wrap(self._console, width)]
                 room = max(3, self.height - len(footer) - 1)
                 if len(body) > room:
                     more = f"({len(body) - room + 1} more lines do not fit this window)"

@@ -24,7 +24,7 @@ def lines(
     wide: bool = False,
     headers: bool = True,
 ) -> list[Text]:
-    """A node's name heads its rows, unless each row must stand alone."""
+    """The table. A node's name heads its rows, unless each row must stand alone."""
     sections = selection.by in ("pod", "gpu") and selection.order == "node" and headers and not wide
     columns = _wide(selection) if wide else _narrow(selection, with_node=not sections)
     heading, *body = table(columns, rows, screen._replace(may_cut=screen.may_cut and not wide))
@@ -44,7 +44,7 @@ def legend(rows: Sequence[Row], selection: Selection, screen: Screen) -> list[Te
         parts.append("~ is an estimate.")
     if any(None in (row.compute_ratio, row.memory_used_bytes, row.allocated_ratio) for row in rows):
         parts.append("? is unknown.")
-    return [Text(each, "dim") for each in textwrap.wrap(" ".join(parts), max(20, screen.width))]
+    return [Text(line, "dim") for line in textwrap.wrap(" ".join(parts), max(20, screen.width))]
 
 
 def _node_heading(rows: list[Row], selection: Selection) -> Text:
@@ -72,7 +72,7 @@ def _pod(row: Row, with_namespace: bool) -> Text:
 
 
 def _notes(row: Row) -> Text:
-    return Text(",").join(Text(each, _NOTE_STYLES.get(each, "yellow")) for each in row.notes)
+    return Text(",").join(Text(note, _NOTE_STYLES.get(note, "yellow")) for note in row.notes)
 
 
 def _against(used: str, held: str, is_held: bool) -> str:
@@ -113,7 +113,7 @@ def _narrow(selection: Selection, with_node: bool) -> list[Column]:
 
 
 def _gauge(row: Row, used: float | None, held: float | None, excess_style: str) -> Gauge:
-    """The host has no share to be measured against."""
+    """A row's bar. The host has no share to be measured against."""
     return Gauge(used, None if row.owner else held, excess_style)
 
 
