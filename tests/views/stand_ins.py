@@ -92,6 +92,8 @@ class FakeCluster(StandIn):
             for each in self.pods
             if wanted.items() <= each["metadata"]["labels"].items()
             and namespace in (None, each["metadata"]["namespace"])
+            and query.get("fieldSelector")
+            in (None, f"spec.nodeName={each['spec'].get('nodeName')}")
         ]
         start = int(query.get("continue", 0))
         end = start + self.page_size

@@ -13,6 +13,7 @@ from gputally.cli.views import top
 from gputally.cli.views.layout import Gauge, Screen, bar
 from gputally.fleet.rows import Row
 from gputally.fleet.selection import Selection
+from gputally.model.problems import Problem
 from gputally.model.snapshot import SourceStatus
 from tests.support.agent import GPUTALLY
 from tests.support.programs import background
@@ -109,6 +110,37 @@ def test_unknown_compute_is_neither_zero_nor_idle(gputally, items, fake_cluster,
     text = gputally("top", "-n", "notebooks").stdout
     assert line_of("jupyter-user-5", text).endswith("?/0.14")
     assert "? is unknown" in text
+
+
+def test_a_pod_whose_allocation_is_unknown_is_not_blamed(gputally, items, fake_cluster, demo):
+    snapshot, blamed = demo.snapshots["time-slicing"], (HOG, "nightly-etl-k4x8q", "jupyter-user-1")
+
+    def notes():
+        return [row["notes"] for pod in blamed for row in items("-A") if row["pod"] == pod]
+
+    assert notes() == [["over"], ["squatter"], ["idle"]]
+    for pod in blamed:
+        snapshot = changed(snapshot, pod, allocated_ratio=None)
+    fake_cluster.answers[snapshot.node] = reply(snapshot)
+    assert notes() == [[], [], []]
+    for by in ("gpu", "tenant", "workload"):
+        assert not any({"over", "squatter"} & {*row["notes"]} for row in items("-A", "--by", by))
+    for pod in blamed[:2]:
+        text = gputally("explain", "-A", pod).stdout
+        assert re.search("Holds +unknown", text)
+        assert not re.search("squatter|over what", text)
+
+
+def test_a_nodes_problems_are_warnings(gputally, fake_cluster, demo):
+    problem = Problem("blind", "no process can be\x1b seen", "set hostPID")
+    fake_cluster.answers["sim-mps"] = reply(replace(demo.snapshots["mps"], problems=(problem,)))
+    for command in ("top -A", "explain speech/vad-0"):
+        result = gputally(*command.split())
+        assert result.stderr == "Warning: sim-mps: no process can be\ufffd seen; set hostPID\n"
+        assert result.exit_code == 0
+    assert gputally("explain", HOG).stderr == ""
+    (warning,) = json.loads(gputally("top", "-o", "json").stdout)["warnings"]
+    assert warning["node"] == "sim-mps"
 
 
 def test_a_sidecar_shares_its_pods_row(items, fake_cluster, demo):
