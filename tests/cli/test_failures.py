@@ -125,11 +125,15 @@ def test_credentials_in_a_url_are_sent_as_utf_8(stack, tmp_path, command):
     assert base64.b64decode(sent).decode() == "zoë:5€:x"
 
 
-def test_a_colon_in_a_user_name_is_refused():
-    result = run("report", "--prometheus=http://me%3Asecret@127.0.0.1:9", "--last=1h")
+@pytest.mark.parametrize(
+    ("login", "said"),
+    [("me%3Asecret", "its user name holds a colon"), ("me:se\\cret", "not a URL")],
+)
+def test_credentials_that_cannot_be_sent_are_refused(login, said):
+    result = run("report", f"--prometheus=http://{login}@127.0.0.1:1", "--last=1h")
     assert result.returncode == 2
-    assert "its user name holds a colon" in result.stderr.splitlines()[-1]
-    assert "secret" not in result.stderr
+    assert said in result.stderr.splitlines()[-1]
+    assert "cret" not in result.stderr
 
 
 def failing_import(directory, module, statement):
@@ -150,8 +154,8 @@ def test_ctrl_c_during_the_first_import(tmp_path, command):
 
 @pytest.mark.parametrize("statement", [CTRL_C, f"class A:\n def __del__(_): {CTRL_C}\nA()"])
 def test_ctrl_c_during_a_later_import(tmp_path, statement):
-    result = run("report", env=failing_import(tmp_path, "aiohttp", statement))
-    assert (result.returncode, result.stderr.strip()) == (2, "Error: interrupted")
+    environment = failing_import(tmp_path, "aiohttp", statement)
+    assert failure("report", env=environment) == "Error: interrupted\n"
 
 
 def test_a_fault_that_no_one_foresaw(tmp_path):

@@ -119,6 +119,32 @@ print(json.dumps(dict(apiVersion="v1", kind="ExecCredential", status=status)))
     assert Kubeconfig(path).endpoint().renew_after > 86400
 
 
+def test_a_plugin_that_fails_is_the_cause(kubeconfig, tmp_path, caplog):
+    user = {"exec": {"apiVersion": "v1", "command": f"{tmp_path}/missing"}}
+    with pytest.raises(CredentialsError, match=r"its plugin failed: .*/missing"):
+        Kubeconfig(kubeconfig({"server": "https://127.0.0.1:1"}, user)).endpoint()
+    assert not caplog.text
+
+
+def test_a_run_takes_new_credentials_but_never_another_cluster(kubeconfig):
+    first, other = {"server": "http://127.0.0.1:1"}, {"server": "http://127.0.0.1:2"}
+    path = kubeconfig(first, {"token": "old"})
+    sign_in = Kubeconfig(path).endpoint
+
+    def signed_in():
+        endpoint = sign_in()
+        return {"server": endpoint.url}, endpoint.headers["Authorization"]
+
+    assert signed_in() == (first, "Bearer old")
+    kubeconfig(first, {"token": "new"})
+    path.write_text(path.read_text().replace('"current-context": "a"', '"current-context": "b"'))
+    assert signed_in() == (first, "Bearer new")
+    kubeconfig(other, {"token": "other"})
+    assert signed_in() == (first, "Bearer new")
+    path.unlink()
+    assert signed_in() == (first, "Bearer new")
+
+
 def test_skipping_verification_gives_no_warning(apiserver, kubeconfig):
     user = {"token": apiserver.token}
     with pytest.raises(ApiError) as caught:

@@ -24,7 +24,7 @@ class _LazyGroup(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except GputallyError as error:
+        except (GputallyError, KeyboardInterrupt) as error:
             ctx.exit(boundary.report(error))
 
 

@@ -69,9 +69,12 @@ class Url(click.ParamType[str]):
     name = "url"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        from yarl import URL  # the clients' parser, which is stricter
+
         text = str(value).strip()
         try:
             parts = urlsplit(text)
+            URL(text)
             valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
         except ValueError:
             valid = False

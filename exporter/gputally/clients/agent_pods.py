@@ -1,5 +1,6 @@
 """Finding the agents' pods."""
 
+import os
 from typing import NamedTuple
 from urllib.parse import quote
 
@@ -25,7 +26,11 @@ class ListedPod(NamedTuple):
 
 async def list_pods(api: Api, namespace: str | None, **selectors: str) -> list[ListedPod]:
     """The pods that match, in one namespace or in all."""
-    path = f"/api/v1/namespaces/{quote(namespace, '')}/pods" if namespace else "/api/v1/pods"
+    path = (
+        f"/api/v1/namespaces/{quote(os.fsencode(namespace), '')}/pods"
+        if namespace
+        else "/api/v1/pods"
+    )
     return [_listed(pod) for pod in await api.items(path, _Pod, **selectors)]
 
 

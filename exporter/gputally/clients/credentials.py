@@ -1,6 +1,7 @@
 """Where the API server is, and how to sign in to it."""
 
 import contextlib
+import logging
 import os
 import ssl
 import time
@@ -58,7 +59,8 @@ def from_kubeconfig(path: Path | None, context: str | None = None) -> Endpoint:
 
     settings = client.Configuration()
     with _loading(path, context) as loader:
-        loader.load_and_set(settings)
+        with _raising_logged_errors():
+            loader.load_and_set(settings)
         tls = ssl.create_default_context(cafile=settings.ssl_ca_cert)
         if not settings.verify_ssl:
             tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
@@ -75,11 +77,12 @@ def from_kubeconfig(path: Path | None, context: str | None = None) -> Endpoint:
     return endpoint
 
 
-class Kubeconfig(NamedTuple):
+class Kubeconfig:
     """The cluster that kubectl would use with these flags. In a pod that may be the pod's own."""
 
-    path: Path | None = None
-    context: str | None = None
+    def __init__(self, path: Path | None = None, context: str | None = None) -> None:
+        self.path, self.context = path, context
+        self._last: Endpoint | None = None
 
     @property
     def exists(self) -> bool:
@@ -88,13 +91,30 @@ class Kubeconfig(NamedTuple):
         return bool(self.path or self.context) or any(found)
 
     def endpoint(self) -> Endpoint:
-        return in_cluster() if self._is_own_account() else from_kubeconfig(*self)
+        """Reads the credentials anew, but always for the cluster that it first found.
+
+        Otherwise a `kubectl config use-context` elsewhere would move a running change.
+        """
+        if self._last is None:
+            if not self._is_own_account():
+                with _loading(self.path, self.context) as loader:
+                    self.context = loader.current_context["name"]
+            self._last = self._load()
+            return self._last
+        with contextlib.suppress(CredentialsError):  # the old ones may still be good
+            if (renewed := self._load()).url == self._last.url:
+                self._last = renewed
+                return renewed
+        return self._last._replace(renew_after=_RENEW_SECONDS)
 
     def namespace(self) -> str:
         if self._is_own_account():
             return (SERVICE_ACCOUNT / "namespace").read_text().strip()
-        with _loading(*self) as loader:
+        with _loading(self.path, self.context) as loader:
             return str(loader.current_context["context"].get("namespace") or "default")
+
+    def _load(self) -> Endpoint:
+        return in_cluster() if self._is_own_account() else from_kubeconfig(self.path, self.context)
 
     def _is_own_account(self) -> bool:
         return is_in_a_pod() and not self.exists
@@ -122,6 +142,24 @@ def _loading(path: Path | None, context: str | None) -> Iterator[Any]:
             f"cannot use the kubeconfig {path or 'of this user'} ({reason})",
             "check it with kubectl version",
         ) from error
+
+
+@contextlib.contextmanager
+def _raising_logged_errors() -> Iterator[None]:
+    """Raises a plugin's failure, which the library would log before going on as no one."""
+    logged: list[logging.LogRecord] = []
+
+    def hold_back(record: logging.LogRecord) -> bool:
+        logged.append(record)
+        return False
+
+    logging.root.addFilter(hold_back)
+    try:
+        yield
+    finally:
+        logging.root.removeFilter(hold_back)
+    if errors := [record for record in logged if record.levelno >= logging.ERROR]:
+        raise RuntimeError(f"its plugin failed: {errors[0].getMessage()}")
 
 
 def _proxy_to(url: str, proxy_url: str | None) -> str | None:
