@@ -17,7 +17,8 @@ with atheris.instrument_imports(include=["gputally"]):
     from gputally.files import InputError
     from gputally.ledger import checkpoint
     from gputally.model.cluster import Container, Metadata
-    from gputally.reconfigure import ControlError, geometry, target
+    from gputally.reconfigure import geometry, target
+    from gputally.reconfigure.errors import ChangeError
     from gputally.sharing import hami, mps
     from gputally.sources import cgroup, dcgm, hami_region
     from gputally.sources.kubernetes.quantity import parse_quantity
@@ -76,7 +77,7 @@ def cache_files(data):
 def refused_in_one_line():
     try:
         yield
-    except (InputError, ControlError) as error:
+    except (InputError, ChangeError) as error:
         assert "\n" not in str(error)  # noqa: PT017
 
 
@@ -105,7 +106,7 @@ def rates_files(data):
 
 
 def sharing_files(data):
-    load(data, target.load_wishes)
+    load(data, target.load_targets)
 
 
 def example(page, containing):

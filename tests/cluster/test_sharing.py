@@ -48,8 +48,8 @@ class Operator:
         }
         objects = [configs | {"apiVersion": "v1"}, daemon_set("nvidia-mig-manager", "mig")]
         objects.append(daemon_set("nvidia-device-plugin-daemonset"))
-        for each in objects:
-            each["metadata"]["namespace"] = NAMESPACE
+        for manifest in objects:
+            manifest["metadata"]["namespace"] = NAMESPACE
         self._cluster.kubectl("create", "namespace", NAMESPACE)
         self._cluster.apply(*objects)
         self._cluster.patch(
@@ -76,7 +76,7 @@ class Operator:
         cards = self._gpus.cards
         entries = yaml.safe_load(text)["mig-configs"].get(name)
         wanted = entries and daemons.layouts_in(entries, cards)
-        if wanted and wanted != [daemons.layout_of(each) for each in cards]:
+        if wanted and wanted != [daemons.layout_of(card) for card in cards]:
             self._cluster.patch(labels={STATE: "pending"})
             eventually(lambda: not self._gpus.driver_is_open())
             for card, layout in zip(cards, wanted, strict=True):
@@ -86,7 +86,7 @@ class Operator:
         self._cluster.patch(labels={STATE: "success" if wanted else "failed"})
 
     def _advertise(self):
-        whole = [each.uuid for each in self._gpus.cards if not each.mig_enabled]
+        whole = [card.uuid for card in self._gpus.cards if not card.mig_enabled]
         self._gpus.advertise({f"{N}gpu": whole} | self._gpus.mig_resources())
 
 

@@ -9,11 +9,12 @@ from collections import Counter
 
 import yaml
 
+from tests.reconfigure import upstream
+
 N = "nvidia.com/"
 STATE = f"{N}mig.config.state"
 PAUSED = "paused-for-mig-change"
-_GATES = [f"{N}gpu.deploy.{each}" for each in ("device-plugin", "gpu-feature-discovery")]
-_PCI_IDS = {"NVIDIA A100-SXM4-80GB": "0x20B210DE", "NVIDIA A30": "0x20B710DE"}
+_GATES = [f"{N}gpu.deploy.{gate}" for gate in ("device-plugin", "gpu-feature-discovery")]
 
 
 class PanicError(Exception):
@@ -21,7 +22,7 @@ class PanicError(Exception):
 
 
 def layout_of(card):
-    return sorted(each.profile for each in card.instances) if card.mig_enabled else None
+    return sorted(instance.profile for instance in card.instances) if card.mig_enabled else None
 
 
 def set_layout(card, layout):
@@ -31,19 +32,8 @@ def set_layout(card, layout):
 
 def layouts_in(entries, cards):
     """Every entry that matches applies. A card that none matches stays as it is."""
-    layouts = [layout_of(each) for each in cards]
-    for entry in entries:
-        for index, card in enumerate(cards):
-            named = entry["devices"] == "all" or index in entry["devices"]
-            if named and _PCI_IDS.get(card.model) in entry.get("device-filter", _Everything()):
-                instances = sorted(Counter(entry.get("mig-devices")).elements())
-                layouts[index] = instances if entry["mig-enabled"] else None
-    return layouts
-
-
-class _Everything:
-    def __contains__(self, _):
-        return True
+    applied = upstream.applied_layouts(entries, [card.model for card in cards])
+    return [[layout_of(card), *layouts][-1] for card, layouts in zip(cards, applied, strict=True)]
 
 
 def _ticks(count):
@@ -53,6 +43,9 @@ def _ticks(count):
 def mig_manager(pod):
     """It acts when it starts and when the label changes, and never on an edit."""
     pod.ready, seen, has_run = True, None, False
+    if "CONFIG_FILE" not in pod.env and pod.machine.generates_mig_configs:
+        pod.generated = upstream.generated_configs([card.model for card in pod.machine.cards])
+        pod.world.put_config_map(f"{pod.machine.name}-mig-config", {"config.yaml": pod.generated})
     while True:
         name = pod.machine.labels.get(f"{N}mig.config")
         if name and name != seen:
@@ -64,7 +57,7 @@ def mig_manager(pod):
 
 def _reconfigure(pod, name, unpauses_on_failure):
     machine = pod.machine
-    configs = yaml.safe_load(pod.volume.get("config.yaml") or machine.built_in)["mig-configs"]
+    configs = yaml.safe_load(pod.generated or pod.volume["config.yaml"])["mig-configs"]
     if name not in configs:
         pod.log("failed to validate MIG configuration: selected mig-config not present")
         machine.label({STATE: "failed"})
@@ -113,13 +106,17 @@ def _configs(pod):
     """What config-manager hands on in each tick: a new config, or None."""
     loaded = object()
     while True:
-        key = pod.machine.labels.get(f"{N}device-plugin.config") or pod.env.get("DEFAULT_CONFIG")
-        key = key if "CONFIG_FILE_SRCDIR" in pod.env else None
-        config, pod.crashes = None, bool(key) and key not in pod.volume
-        if pod.crashes:
-            pod.log(f"E0101 specified config {key} does not exist")
-            pod.machine.harm(f"config-manager crashed on {key}")
-        elif key != loaded:
+        config, key, pod.crashes = None, "", False
+        try:
+            if "CONFIG_FILE_SRCDIR" in pod.env:
+                label = pod.machine.labels.get(f"{N}device-plugin.config")
+                rules = pod.env.get("DEFAULT_CONFIG"), pod.env["FALLBACK_STRATEGIES"]
+                key = upstream.selected_key(pod.volume, label, *rules)
+        except upstream.NoConfigError as error:
+            pod.crashes = True
+            pod.log(f"E0101 {error}")
+            pod.machine.harm(f"config-manager crashed: {error}")
+        if key != loaded and not pod.crashes:
             loaded, config = key, yaml.safe_load(pod.volume[key]) if key else {}
             strategy = config.get("flags", {}).get("migStrategy", "none")
             config["strategy"] = pod.env.get("MIG_STRATEGY") or strategy
@@ -130,13 +127,15 @@ def offer(cards, config):
     """{resource: (devices, replicas, method, the name it is offered under)}"""
     sharing, strategy = config.get("sharing", {}), config["strategy"]
     method = "mps" if "mps" in sharing else "timeSlicing"
-    layouts = [layout_of(each) for each in cards]
-    profiles = [each for layout in layouts for each in layout or ()]
+    layouts = [layout_of(card) for card in cards]
+    profiles = [profile for layout in layouts for profile in layout or ()]
     whole = layouts.count(None)
     if method == "mps" and (strategy == "mixed" or whole < len(cards)):
         raise PanicError("using MPS with MIG is not supported")
     if strategy == "mixed":
-        devices = Counter(f"mig-{each.replace('+', '.')}" for each in profiles) + Counter(gpu=whole)
+        devices = Counter(f"mig-{profile.replace('+', '.')}" for profile in profiles) + Counter(
+            gpu=whole
+        )
     elif strategy == "single" and whole < len(cards):
         if not all(layouts) or len(set(profiles)) > 1:
             raise PanicError("invalid MIG configuration for strategy single")
@@ -144,7 +143,7 @@ def offer(cards, config):
     else:
         devices = {"gpu": len(cards)}
     section = sharing.get(method, {})
-    replicas = {each["name"]: each["replicas"] for each in section.get("resources", ())}
+    replicas = {resource["name"]: resource["replicas"] for resource in section.get("resources", ())}
     found = {}
     for name, count in devices.items():
         shared = N + name in replicas
@@ -169,17 +168,20 @@ def plugin(pod):
         except PanicError as error:
             pod.log(f"panic: {error}")
             offered = {}
-        if any(each[2] == "mps" for each in offered.values()) and not machine.runs("mps"):
-            offered = {}  # it waits for the daemon
+        if any(served[2] == "mps" for served in offered.values()) and not machine.is_ready("mps"):
+            offered = {}
+            pod.log("E0101 Failed to start plugin: error waiting for MPS daemon")
         machine.offered = {name: count * replicas for count, replicas, _, name in offered.values()}
         pod.ready = bool(offered) and not pod.crashes
         yield
 
 
 def discovery_labels(cards, config):
-    labels = {f"{N}gpu.product": cards[0].model.replace(" ", "-")}
+    """Each model's labels overwrite the last one's, so those of a single model remain."""
+    model = cards[-1].model
+    labels = {f"{N}gpu.product": model.replace(" ", "-"), f"{N}gpu.replicas": "0"}
     labels[f"{N}mps.capable"] = str("mps" in config.get("sharing", {})).lower()
-    labels |= {f"{N}gpu.count": str(len(cards)), f"{N}gpu.replicas": "0"}
+    labels[f"{N}gpu.count"] = str(sum(card.model == model for card in cards))
     labels[f"{N}gpu.sharing-strategy"] = "none"
     if config["strategy"] != "none":
         labels[f"{N}mig.strategy"] = config["strategy"]
@@ -189,13 +191,14 @@ def discovery_labels(cards, config):
         return labels | {f"{N}gpu.product": labels[f"{N}gpu.product"] + "-MIG-INVALID"}
     for resource, (count, replicas, how, name) in offered.items():
         labels |= {f"{resource}.replicas": str(replicas), f"{resource}.sharing-strategy": how}
-        if resource != f"{N}gpu" or config["strategy"] == "single":
+        sliced = config["strategy"] == "single" and cards[0].mig_enabled
+        if resource != f"{N}gpu" or sliced:
             labels[f"{resource}.count"] = str(count)
         if resource == f"{N}gpu":
-            sliced = config["strategy"] == "single" and cards[0].mig_enabled
-            labels[f"{N}gpu.product"] += f"-MIG-{cards[0].instances[0].profile}" if sliced else ""
+            profile = sliced and cards[0].instances[0].profile.replace("+", ".")
+            labels[f"{N}gpu.product"] += f"-MIG-{profile}" if sliced else ""
             labels[f"{N}gpu.product"] += "-SHARED" if replicas > 1 and name == resource else ""
-    return labels
+    return {key: value for key, value in labels.items() if len(value) <= 63}  # as a label must be
 
 
 def discovery(pod):
@@ -214,6 +217,10 @@ def mps(pod):
         pod.machine.harm("the MPS daemon started on MIG")
     try:
         for _ in _configs(pod):
+            if pod.image.endswith((":v0.18.2", ":v0.19.3", ":v0.20.0")):
+                # It first reads no label, and then cannot find the daemon to tell it of the label.
+                pod.log("E0101 main.go:208] error finding pid: no process found")
+                pod.crashes = True
             pod.ready = not pod.crashes
             yield
     finally:
@@ -224,7 +231,7 @@ def _vgpu_settings(pod):
     """Read once, at the start. A plugin that starts in hami-core turns MIG off."""
     machine = pod.machine
     entries = json.loads(pod.volume["config.json"])["nodeconfig"]
-    entry = next((each for each in entries if each["name"] == machine.name), {})
+    entry = next((entry for entry in entries if entry["name"] == machine.name), {})
     settings = {"operatingmode": "hami-core", "devicesplitcount": 10, "devicememoryscaling": 1}
     settings |= {key: entry[key] for key in settings if entry.get(key)}
     if settings != machine.plugin_config:
@@ -249,10 +256,16 @@ def _stay(pod, annotation, text, offered):
 def hami(pod):
     mode, split, scaling = yield from _vgpu_settings(pod)
     cards, split = pod.machine.cards, 7 if mode == "mig" else split
+    allowlist = yaml.safe_load(pod.volume["device-config.yaml"])["nvidia"].get(
+        "migProfileAllowlist"
+    )
+    if mode == "mig" and allowlist:  # 2.10 registers no other card
+        models = [model for group in allowlist for model in group["models"]]
+        cards = [card for card in cards if any(model in card.model for model in models)]
     entries = [
-        {"id": each.uuid, "count": split, "devmem": int((each.memory >> 20) * scaling)}
-        | {"devcore": 100, "type": each.model, "mode": mode, "health": True}
-        for each in cards
+        {"id": card.uuid, "count": split, "devmem": int((card.memory >> 20) * scaling)}
+        | {"devcore": 100, "type": card.model, "mode": mode, "health": True}
+        for card in cards
     ]
     offered = {f"{N}gpu": len(cards) * split}
     yield from _stay(pod, "hami.io/node-nvidia-register", json.dumps(entries), offered)
@@ -261,7 +274,9 @@ def hami(pod):
 def volcano(pod):
     mode, split, _ = yield from _vgpu_settings(pod)
     cards, split = pod.machine.cards, 7 if mode == "mig" else split
-    text = "".join(f"{e.uuid},{split},{e.memory >> 20},{e.model},true,{mode}:" for e in cards)
+    text = "".join(
+        f"{card.uuid},{split},{card.memory >> 20},{card.model},true,{mode}:" for card in cards
+    )
     amounts = {"number": split, "memory": cards[0].memory >> 20, "cores": 100}
     offered = {f"volcano.sh/vgpu-{name}": len(cards) * n for name, n in amounts.items()}
     yield from _stay(pod, "volcano.sh/node-vgpu-register", text, offered)

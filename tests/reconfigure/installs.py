@@ -54,7 +54,7 @@ def plugin_config(strategy="none", method=None, replicas=0, *resources):
     config = {"version": "v1", "flags": {"migStrategy": strategy, "failOnInitError": False}}
     if method:
         names = resources or ["gpu"]
-        shared = [{"name": N + each, "replicas": replicas} for each in names]
+        shared = [{"name": N + name, "replicas": replicas} for name in names]
         config["sharing"] = {method: {"resources": shared}}
     return json.dumps(config)
 
@@ -95,10 +95,12 @@ def operands(policy):
     env = {"MIG_STRATEGY": spec["mig"]["strategy"]}
     if config["name"]:
         env |= {"CONFIG_FILE_SRCDIR": "/available-configs", "DEFAULT_CONFIG": config["default"]}
+        env["FALLBACK_STRATEGIES"] = "empty"
+    image = f"k8s-device-plugin:{spec['devicePlugin']['version']}"
 
     def operand(app, gate, config_map=config["name"], env=env, **selector):
         selector = {f"{N}gpu.deploy.{gate}": "true"} | selector
-        return daemon_set(app, {"app": app}, selector, config_map, env, owner=owner)
+        return daemon_set(app, {"app": app}, selector, config_map, env, image, owner)
 
     mps = {f"{N}mps.capable": "true"}
     mig_configs = spec["migManager"]["config"]["name"]
@@ -106,14 +108,47 @@ def operands(policy):
         "plugin": operand("nvidia-device-plugin-daemonset", "device-plugin"),
         "discovery": operand("gpu-feature-discovery", "gpu-feature-discovery"),
         "mps": operand("nvidia-device-plugin-mps-control-daemon", "device-plugin", **mps),
-        "mig_manager": operand("nvidia-mig-manager", "mig-manager", mig_configs, {}),
+        "mig_manager": operand(
+            "nvidia-mig-manager",
+            "mig-manager",
+            mig_configs or "default-mig-parted-config",
+            {"CONFIG_FILE": mig_configs and "/mig-parted-config/config.yaml"},
+        ),
     }
 
 
+def plugin_chart(name="", default=""):
+    """The DaemonSet of NVIDIA's own chart, release nvdp. It picks its nodes by affinity."""
+    labels = {
+        "app.kubernetes.io/name": "nvidia-device-plugin",
+        "app.kubernetes.io/instance": "nvdp",
+    }
+    env = {"CONFIG_FILE_SRCDIR": "/available-configs", "CONFIG_FILE": "/config/config.yaml"}
+    env |= {"DEFAULT_CONFIG": default, "FALLBACK_STRATEGIES": "named,single"}
+    made = daemon_set("nvdp-nvidia-device-plugin", labels, {}, name, name and env, "p:v0.17.4")
+    made["spec"]["template"]["spec"]["containers"][0]["name"] = "nvidia-device-plugin-ctr"
+    made["metadata"]["labels"] = labels | {"helm.sh/chart": "nvidia-device-plugin-0.17.4"}
+    made["metadata"]["annotations"] = {
+        "meta.helm.sh/release-name": "nvdp",
+        "meta.helm.sh/release-namespace": "kube-system",
+    }
+    return made
+
+
 def vgpu_plugin(allocator, prefix, version):
-    """Its DaemonSet, and the name of its ConfigMap."""
+    """Its DaemonSet, and its ConfigMaps by name."""
     name = f"{prefix}{allocator}-device-plugin"
-    labels = {"app.kubernetes.io/component": "hami-device-plugin"}
-    config_map = name if allocator == "hami" else f"{prefix}volcano-vgpu-node-config"
-    labels = labels if allocator == "hami" else {"name": name}
-    return daemon_set(name, labels, {allocator: "on"}, config_map, image=f"p:{version}"), config_map
+    setting = "migProfileAllowlist" if version == "v2.10.0" else "knownMigGeometries"
+    groups = [{"models": ["A30"]}, {"models": ["A100-SXM4-80GB", "H100-SXM5-80GB"]}]
+    for_all = {"device-config.yaml": json.dumps({"nvidia": {setting: groups}})}
+    if allocator == "hami":
+        labels, own = {"app.kubernetes.io/component": "hami-device-plugin"}, name
+        shared = f"{prefix}hami-scheduler-device"
+    else:
+        labels, own = {"name": name}, f"{prefix}volcano-vgpu-node-config"
+        shared = "volcano-vgpu-device-config"
+    made = daemon_set(name, labels, {allocator: "on"}, own, image=f"p:{version}")
+    if allocator == "hami":  # Volcano's plugin asks the API server for it
+        volume = {"name": "device-config", "configMap": {"name": shared}}
+        made["spec"]["template"]["spec"]["volumes"].append(volume)
+    return made, {own: {"config.json": HAMI_FILE}, shared: for_all}

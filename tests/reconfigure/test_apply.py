@@ -43,7 +43,7 @@ def test_it_cordons_waits_for_the_job_and_leaves_an_event_for_each_step(world, s
     sharing(TO_MIG)
     assert (node.truth, node.cordoned, world.pod_names()) == (IN_MIG, False, {"train-1"})
     steps = "ConfigAdded Cordoned Drained Step Step Applied Uncordoned"
-    assert world.events() == [f"Sharing{each}" for each in steps.split()]
+    assert world.events() == [f"Sharing{step}" for step in steps.split()]
 
 
 def test_a_job_that_does_not_end_leaves_the_node_as_it_was(world, sharing, node):
@@ -164,10 +164,10 @@ def test_a_plugin_that_panics_stops_the_rollout_at_that_node(world, sharing):
     text = sharing("apply -l pool=gpus --mode mps --replicas 2", expect=1).text
     assert "panic: runtime error" in text
     assert "gpu-3: skipped" in text
-    assert [each.truth for each in nodes] == [([None] * 2, {f"{N}gpu": 4}, True), WHOLE, WHOLE]
+    assert [node.truth for node in nodes] == [([None] * 2, {f"{N}gpu": 4}, True), WHOLE, WHOLE]
     assert world.events("gpu-3") == []
     sharing("rollback -l pool=gpus")
-    assert [(each.truth, each.cordoned) for each in nodes] == [(WHOLE, False)] * 3
+    assert [(node.truth, node.cordoned) for node in nodes] == [(WHOLE, False)] * 3
 
 
 def test_a_file_changes_two_nodes_at_a_time_and_then_nothing(world, sharing, tmp_path):
@@ -181,13 +181,13 @@ def test_a_file_changes_two_nodes_at_a_time_and_then_nothing(world, sharing, tmp
     file.write_text(text, "utf-8-sig", newline="\r\n")
 
     def finish_the_jobs():
-        eventually(lambda: [each.cordoned for each in nodes] == [True, True, False])
+        eventually(lambda: [node.cordoned for node in nodes] == [True, True, False])
         for node in nodes[:2]:
             world.set_phase(f"job-{node.name}", "Succeeded")
 
     sharing.when("gpu-2: waiting: pod", finish_the_jobs)
     sharing("apply --max-unavailable 2 -f", file)
-    assert [each.offered for each in nodes] == [{f"{N}gpu": 4}] * 2 + [IN_MIG[1]]
+    assert [node.offered for node in nodes] == [{f"{N}gpu": 4}] * 2 + [IN_MIG[1]]
     world.settle()
     before = world.versions()
     assert sharing("apply -f", file).text.count("nothing to change") == 3
@@ -213,7 +213,7 @@ def test_pointing_the_operator_at_a_configmap_needs_its_flag_and_keeps_other_nod
 
 def test_missing_rights_are_found_before_the_first_write(server, world, sharing, node):
     writes = {"delete", "create"}
-    rules = [each | {"verbs": [*({*each["verbs"]} - writes), "watch"]} for each in SHIPPED_RULES]
+    rules = [rule | {"verbs": [*({*rule["verbs"]} - writes), "watch"]} for rule in SHIPPED_RULES]
     sharing.kubeconfig = sign_up(server, "half-an-administrator", rules)
     world.add_pod("train-1", "gpu-1", {f"{N}gpu": 1})
     world.settle()

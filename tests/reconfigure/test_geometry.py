@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gputally.files import InputError
+from gputally.errors import InputError
 from gputally.reconfigure.geometry import geometry_of, spell_cards
 from gputally.reconfigure.target import Target, parse_layouts
 from tests.reconfigure.cards import PROFILES, fits
@@ -27,7 +27,7 @@ def test_one_instance_takes_the_media_engines():
 
 
 @pytest.mark.parametrize(
-    "model", ["Tesla T4", "NVIDIA RTX A3000", "NVIDIA GH200 480GB", "NVIDIA GB200"]
+    "model", ["Tesla T4", "NVIDIA RTX A3000", "NVIDIA H20-3e", "NVIDIA RTX 6000 Ada"]
 )
 def test_a_like_name_is_not_taken_for_a_known_card(model):
     assert geometry_of(model) is None
@@ -48,4 +48,4 @@ def test_any_text_is_a_layout_or_one_line_of_error(texts):
     except InputError as error:
         assert "\n" not in str(error)  # noqa: PT017
     else:
-        assert all(each is None or Counter(each).total() <= 99 for each in layouts.values())
+        assert all(layout is None or Counter(layout).total() <= 99 for layout in layouts.values())

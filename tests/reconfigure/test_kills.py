@@ -1,5 +1,6 @@
 """A run may die at any moment, and another may start while it lives."""
 
+import asyncio
 import contextlib
 import itertools
 import subprocess
@@ -7,8 +8,8 @@ import types
 
 import pytest
 
+from gputally.clients.kubernetes import Api
 from gputally.reconfigure.apply import journal
-from gputally.reconfigure.kube import Api
 from tests.reconfigure.installs import N
 from tests.reconfigure.user import QUICKLY
 from tests.support.agent import GPUTALLY
@@ -29,22 +30,22 @@ class Killed(BaseException):
 @pytest.fixture
 def dies_after(sharing, monkeypatch):
     """dies_after(n, command): whether the command got as far as its nth write."""
-    send = Api.send
+    send = Api._send
 
     def run(count, command):
         writes = itertools.count(1)
 
-        def mortal(api, method, path, *body, **options):
-            answer = send(api, method, path, *body, **options)
+        async def mortal(api, method, path, *body, **options):
+            answer = await send(api, method, path, *body, **options)
             changes = method != "GET" and not path.endswith(("reviews", "events"))
             if changes and next(writes) == count:
                 raise Killed
             return answer
 
         with monkeypatch.context() as patch, contextlib.suppress(Killed):
-            patch.setattr(Api, "send", mortal)
+            patch.setattr(Api, "_send", mortal)
             # Without heartbeats, the nth write is the same one in every run.
-            patch.setattr(journal.Journal, "renew", lambda _: None)
+            patch.setattr(journal.Journal, "renew", lambda _: asyncio.sleep(0))
             sharing(command, expect=None)
             return False
         return True

@@ -79,13 +79,15 @@ def test_four_a100s_get_different_layouts_and_the_agent_sees_them(world, sharing
     world.install_operator("mixed")
     node = watched(4)
     layouts = ["0=7x1g.10gb", "1=2x2g.20gb,1x3g.40gb", "2=4g.40gb,3g.40gb", "3=off"]
-    result = sharing("apply gpu-1 --mode mig", *(f"--layout={each}" for each in layouts))
+    result = sharing("apply gpu-1 --mode mig", *(f"--layout={layout}" for layout in layouts))
     expected = [["1g.10gb"] * 7, ["2g.20gb", "2g.20gb", "3g.40gb"], ["3g.40gb", "4g.40gb"], None]
     assert node.layouts == expected
     counts = {"mig-1g.10gb": 7, "mig-2g.20gb": 2, "mig-3g.40gb": 2, "mig-4g.40gb": 1, "gpu": 1}
     assert node.offered == {N + name: count for name, count in counts.items()}
     seen = [card["instances"] for card in node.agent.snapshot()["cards"]]
-    assert [sorted(each["mig_profile"] for each in card) or None for card in seen] == expected
+    assert [
+        sorted(instance["mig_profile"] for instance in card) or None for card in seen
+    ] == expected
     assert "no agent" not in result.text
     [status] = json.loads(sharing("status -o json").stdout)["nodes"]
     assert (status["state"], status["agent"]) == ("ok", True)
@@ -117,7 +119,7 @@ def test_other_peoples_configs_and_settings_are_kept(world, sharing):
     assert configs == installs.OWN_PLUGIN_CONFIGS
     assert ours == {"version": "v1", "flags": {"migStrategy": "mixed", "failOnInitError": False}}
     lines = iter(world.config_map("mig-configs")["config.yaml"].splitlines())
-    assert all(each in lines for each in installs.OWN_MIG_CONFIGS.splitlines())
+    assert all(line in lines for line in installs.OWN_MIG_CONFIGS.splitlines())
 
 
 @pytest.mark.parametrize(
@@ -130,8 +132,8 @@ def test_hami_and_volcano_under_other_names(world, sharing, allocator, version, 
     world.add_pod("train", "gpu-2", {resource: 1})
     untouched = bystander.pods[allocator].name
 
-    sharing("apply gpu-1 --mode hami --split-count 4 --memory-scaling 1.5")
-    assert (node.offered[resource], node.plugin_config["devicememoryscaling"]) == (8, 1.5)
+    sharing("apply gpu-1 --mode hami --split-count 4")
+    assert node.offered[resource] == 8
     assert "nothing to change" in sharing("apply gpu-1 --mode hami --split-count 4").text
     sharing("apply gpu-1 --mode hami --hami-mode mig")
     assert node.layouts == [[], []]

@@ -67,27 +67,31 @@ def offered(wish, pool, cards):
     if wish.mode != "mig":
         return [f"1/{wish.replicas}" if wish.replicas else "whole"] * cards * (wish.replicas or 1)
     layouts = wish.target.layouts(cards)
-    assert all(each is None or fits(pool.model, each) for each in layouts)
-    assert pool.kind == "mig" or len({name for each in layouts for name in each}) == 1
-    return [name for each in layouts for name in each or ["whole"]]
+    assert all(layout is None or fits(pool.model, layout) for layout in layouts)
+    assert pool.kind == "mig" or len({name for layout in layouts for name in layout}) == 1
+    return [name for layout in layouts for name in layout or ["whole"]]
 
 
 @given(KINDS, MODELS, FLEETS, st.lists(PEAK, max_size=4))
 def test_layouts_fit_their_cards_and_hold_their_workloads(kind, model, fleet, waiting):
     pool = pool_of(kind, model)
     found = advise(pool, fleet, waiting)
-    for each in found.workloads:
-        memory, compute = room_in(each.size, pool)
-        assert each.size == "whole" or memory >= each.peak_memory_bytes * (1 + HEADROOM) - 2
-        assert each.size == "whole" or compute >= each.peak_compute_ratio * (1 + HEADROOM)
+    for advice in found.workloads:
+        memory, compute = room_in(advice.size, pool)
+        assert advice.size == "whole" or memory >= advice.peak_memory_bytes * (1 + HEADROOM) - 2
+        assert advice.size == "whole" or compute >= advice.peak_compute_ratio * (1 + HEADROOM)
     for wish in found.nodes:
-        devices = [room_in(each, pool) for each in offered(wish, pool, len(fleet[int(wish.name)]))]
-        needs = [room_in(each.size, pool) for each in found.workloads if wish.name in each.nodes]
+        devices = [
+            room_in(offer, pool) for offer in offered(wish, pool, len(fleet[int(wish.name)]))
+        ]
+        needs = [
+            room_in(advice.size, pool) for advice in found.workloads if wish.name in advice.nodes
+        ]
         assert len(needs) <= len(devices)
         for need, device in zip(sorted(needs)[::-1], sorted(devices)[::-1], strict=False):
             assert need[0] <= device[0]
             assert need[1] <= device[1]
-    moved = [each for each in found.workloads if each.nodes and not each.pending]
+    moved = [advice for advice in found.workloads if advice.nodes and not advice.pending]
     assert len(moved) == found.pods_restarted  # so none is left without a place
     (cards,) = found.cards
     assert cards.needed <= min(sum(map(len, fleet)), cards.in_use + found.pending_placed)
@@ -103,13 +107,15 @@ def test_a_pods_devices_share_a_node_and_a_workload_changes_everywhere_or_nowher
     pool, hosts = pool_of(kind, "NVIDIA A100-SXM4-80GB"), []
     for node, pods in enumerate(fleet):
         items = [Item(f"{node}-{n}", tuple(s), frozenset(t)) for n, (s, t) in enumerate(pods)]
-        hosts.append(Host(str(node), 8, sum(len(each.sizes) for each in items), tuple(items)))
+        hosts.append(Host(str(node), 8, sum(len(item.sizes) for item in items), tuple(items)))
     packing = pack(pool, hosts, [])
     kept = {item for host in packing.kept for item in host.items}
     assert {item for host in hosts for item in host.items} == kept ^ packing.placements.keys()
     assert not any(a.ties & b.ties for a in kept for b in packing.placements)
     for node, cards in packing.cards.items():
-        placed = (each.sizes for each in packing.placements.values() if each.node == node)
+        placed = (
+            placement.sizes for placement in packing.placements.values() if placement.node == node
+        )
         assert Counter(sum(placed, ())) == Counter(sum(cards, ()))
         assert all(
             sum(room_in(pool.sizes[n].name, pool)[1] for n in card) < 1.001 for card in cards
@@ -119,5 +125,7 @@ def test_a_pods_devices_share_a_node_and_a_workload_changes_everywhere_or_nowher
 def test_a_node_that_would_gain_nothing_is_left_alone():
     small, large = (0.05, 0.05), (0.9, 0.9)
     found = advise(pool_of("mig", "NVIDIA H200"), [[large] * 4, [small] * 4, [small] * 3])
-    assert [(each.name, each.layout) for each in found.nodes] == [("1", ("0=7x1g.18gb", "1-3=off"))]
+    assert [(target.name, target.layout) for target in found.nodes] == [
+        ("1", ("0=7x1g.18gb", "1-3=off"))
+    ]
     assert (found.emptied_nodes, found.pods_restarted, found.cards[0].needed) == (("2",), 7, 5)

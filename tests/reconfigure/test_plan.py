@@ -116,7 +116,7 @@ def test_bad_input(sharing, node, tmp_path):
         "plan -l pool=other --mode exclusive": "no GPU node matches",
         "plan -l =a= --mode exclusive": "write the selector like",
         "plan gpu-1 --mode mps": "needs replicas",
-        "plan gpu-1 --mode mps --replicas 1": "use 2 to 1000",
+        "plan gpu-1 --mode mps --replicas 1": "use 2 to 1000000",
         "plan gpu-1 --mode mps --replicas 2 --layout 0=1g.10gb": "MPS cannot share MIG",
         "plan gpu-1 --mode exclusive --split-count 2": "split-count does not go with",
         "plan gpu-1 --mode mig --layout 0=seven": "write it like",

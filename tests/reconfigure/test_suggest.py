@@ -42,9 +42,9 @@ def prometheus(world, node, make_node, start_agent, tmp_path, stack):
         hardware.publish()
         agent.settled()
         agent.expect("pod", "container_compute_ratio", {k: v[2] / 100 for k, v in LOADS.items()})
-        used = {name: each.memory for name, each in processes.items()}
+        used = {name: process.memory for name, process in processes.items()}
         lines = agent.expect("pod", "container_memory_used_bytes", used).text.splitlines()
-        return [each for each in lines if each.startswith("gputally_") and "since=" not in each]
+        return [line for line in lines if line.startswith("gputally_") and "since=" not in line]
 
     usual, peak, now = scrape(0), scrape(1), int(time.time())
     store = Backfill(tmp_path / "store")
@@ -58,7 +58,9 @@ def test_a_suggestion_frees_cards_and_can_be_applied(world, sharing, node, prome
         return json.loads(sharing("suggest -o json", prometheus, *flags).stdout)
 
     found = suggest("--price=2")
-    assert {each["workload"]: (each["size"], each["pods"]) for each in found["workloads"]} == {
+    assert {
+        advice["workload"]: (advice["size"], advice["pods"]) for advice in found["workloads"]
+    } == {
         "ReplicaSet/embed": ("1g.10gb", 3),
         "ReplicaSet/rank": ("3g.40gb", 1),  # for its peak, though a 1g holds its usual use
         "ReplicaSet/train": ("whole", 1),

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 from gputally.cli import main
 from gputally.cli.views.sharing import Page
-from gputally.reconfigure.apply import worksite
+from gputally.reconfigure.apply import held_node
 from tests.support.waiting import eventually
 
 ROOT = Path(__file__).parents[2]
@@ -40,13 +40,13 @@ class User:
 
         def progress(page, node, text):
             show(page, node, text)
-            for cue in [each for each in self._cues if each[0] in f"{node}: {text}"][:1]:
+            for cue in [cue for cue in self._cues if cue[0] in f"{node}: {text}"][:1]:
                 self._cues.remove(cue)
                 cue[1]()
 
         monkeypatch.setattr(Page, "progress", progress)
         clock = types.SimpleNamespace(monotonic=lambda: time.monotonic() + self._skipped)
-        monkeypatch.setattr(worksite, "time", clock)
+        monkeypatch.setattr(held_node, "time", clock)
 
     def when(self, text, action):
         """Once the run shows that text, it stands still until the action is done."""

@@ -55,18 +55,17 @@ def prepare(server):
 class Machine:
     """A node, and the truth about it."""
 
-    built_in = installs.BUILT_IN
-
     def __init__(self, world, name, cards, publish):
         self._world, self.name, self.cards, self.publish = world, name, cards, publish
         self.labels, self.discovered, self.offered, self.allocatable = {}, {}, {}, {}
         self.pods, self.jobs, self.plugin_config = {}, [], None
+        self.generates_mig_configs = world.generates_mig_configs
         self.faults = Counter()  # how often mig-manager will "hang", "misfit" or "lie"
         self.plugin_panics_on, self.stale_ticks, self.hangs, self.unserved = None, 2, False, 0
 
     @property
     def layouts(self):
-        return [daemons.layout_of(each) for each in self.cards]
+        return [daemons.layout_of(card) for card in self.cards]
 
     @property
     def truth(self):
@@ -75,6 +74,9 @@ class Machine:
 
     def runs(self, daemon):
         return daemon in self.pods
+
+    def is_ready(self, daemon):
+        return self.runs(daemon) and self.pods[daemon].ready
 
     def harm(self, what):
         self._world.harms.add(f"{self.name}: {what}")
@@ -116,7 +118,7 @@ class Machine:
 
 class DaemonPod:
     def __init__(self, world, machine, daemon):
-        self._world, self.machine = world, machine
+        self.world, self.machine = world, machine
         self.namespace, self.source = world.daemon_sets[daemon]
         name, template = self.source["metadata"]["name"], self.source["spec"]["template"]
         owner = {"apiVersion": "apps/v1", "kind": "DaemonSet", "name": name, "controller": True}
@@ -126,26 +128,37 @@ class DaemonPod:
         manifest = {"metadata": metadata | template["metadata"], "spec": spec}
         self.name = world.api("POST", path, manifest)["metadata"]["name"]
         self.path = f"{path}/{self.name}"
-        self.env = {each["name"]: each["value"] for each in spec["containers"][0]["env"]}
-        self.ready = self.shown_ready = self.crashes = False
+        self.env = {
+            variable["name"]: variable["value"] for variable in spec["containers"][0]["env"]
+        }
+        self.image, self.generated = spec["containers"][0]["image"], ""
+        self.ready = self.crashes = False
+        self._shown = False, False
         self.refresh_volume()
         self.program = getattr(daemons, daemon)(self)
 
     def refresh_volume(self):
         volumes = self.source["spec"]["template"]["spec"]["volumes"]
-        names = [each["configMap"]["name"] for each in volumes if "configMap" in each]
-        self.volume = self._world.config_map(names[0], self.namespace) if names else {}
+        names = [volume["configMap"]["name"] for volume in volumes if "configMap" in volume]
+        mounted = (self.world.config_map(name, self.namespace) for name in names)
+        self.volume = {key: text for data in mounted for key, text in data.items()}
 
     def log(self, line):
-        self._world.logs.setdefault(self.name, {})[line] = None
+        self.world.logs.setdefault(self.name, {})[line] = None
 
     def tick(self):
         next(self.program)
-        if self.ready != self.shown_ready:
+        if (self.ready, self.crashes) != self._shown:
+            self._shown = self.ready, self.crashes
+            state = {"waiting": {"reason": "CrashLoopBackOff"}} if self.crashes else {"running": {}}
+            container = {"name": "main", "restartCount": 3 * self.crashes, "state": state}
             conditions = [{"type": "Ready", "status": str(self.ready)}]
-            status = {"status": {"phase": "Running", "conditions": conditions}}
-            self._world.api("PATCH", f"{self.path}/status", status)
-            self.shown_ready = self.ready
+            status = {
+                "phase": "Running",
+                "conditions": conditions,
+                "containerStatuses": [container],
+            }
+            self.world.api("PATCH", f"{self.path}/status", {"status": status})
 
 
 class World(contextlib.ExitStack):
@@ -157,7 +170,7 @@ class World(contextlib.ExitStack):
         self.machines, self.daemon_sets, self.logs, self.harms = {}, {}, {}, set()
         self.lock, self._stop = threading.RLock(), threading.Event()
         self._operator_namespace = self._failure = self._version = None
-        self._quiet_ticks = 0
+        self._quiet_ticks, self.generates_mig_configs = 0, True  # as mig-manager does from 0.14
 
     def __enter__(self):
         self.callback(self._clear)
@@ -170,7 +183,9 @@ class World(contextlib.ExitStack):
         self.callback(self._stop.set)
         return self
 
-    def install_operator(self, strategy="", wired=True, namespace="gpu-operator", **metadata):
+    def install_operator(
+        self, strategy="", wired=True, namespace="gpu-operator", version="v0.18.1", **metadata
+    ):
         """`wired` points it at the administrator's own ConfigMaps."""
         self._operator_namespace = namespace
         self.put_config_map("default-mig-parted-config", {"config.yaml": installs.BUILT_IN})
@@ -179,15 +194,24 @@ class World(contextlib.ExitStack):
             self.put_config_map("mig-configs", {"config.yaml": installs.OWN_MIG_CONFIGS})
         spec = {
             "mig": {"strategy": strategy},
-            "devicePlugin": {"config": {"name": "plugin-configs" * wired, "default": ""}},
+            "devicePlugin": {
+                "config": {"name": "plugin-configs" * wired, "default": ""},
+                "version": version,
+            },
             "migManager": {"config": {"name": "mig-configs" * wired}},
         }
         policy = {"apiVersion": "nvidia.com/v1", "kind": "ClusterPolicy", "spec": spec}
         self.api("POST", POLICIES, policy | {"metadata": {"name": "cluster-policy"} | metadata})
 
+    def install_chart(self, **values):
+        """The plugin's own chart, installed or upgraded with those of its `config` values."""
+        with self.lock:
+            self._put_daemon_set("plugin", "kube-system", installs.plugin_chart(**values))
+
     def install_vgpu(self, allocator, namespace="kube-system", prefix="", version="v2.9.0"):
-        daemon_set, config_map = installs.vgpu_plugin(allocator, prefix, version)
-        self.put_config_map(config_map, {"config.json": installs.HAMI_FILE}, namespace)
+        daemon_set, config_maps = installs.vgpu_plugin(allocator, prefix, version)
+        for name, data in config_maps.items():
+            self.put_config_map(name, data, namespace)
         with self.lock:
             self._put_daemon_set(allocator, namespace, daemon_set)
 
@@ -199,7 +223,7 @@ class World(contextlib.ExitStack):
         gates += ["mig-manager"] if cards[0].mig_slices else []
         given = {plugin: "on", "pool": "gpus", f"{N}gpu.present": "true"}
         if plugin == "nvidia":
-            given |= {f"{N}gpu.deploy.{each}": "true" for each in gates}
+            given |= {f"{N}gpu.deploy.{gate}": "true" for gate in gates}
             if cards[0].mig_slices:
                 given[f"{N}mig.config"] = labels.pop("mig", "all-disabled")
             if "config" in labels:
@@ -242,7 +266,7 @@ class World(contextlib.ExitStack):
 
     def pod_names(self):
         pods = self.api("GET", "/api/v1/namespaces/team/pods")["items"]
-        return {each["metadata"]["name"] for each in pods}
+        return {pod["metadata"]["name"] for pod in pods}
 
     def put_config_map(self, name, data, namespace=None, **metadata):
         path = f"/api/v1/namespaces/{namespace or self._operator_namespace}/configmaps"
@@ -262,14 +286,14 @@ class World(contextlib.ExitStack):
 
     def events(self, node="gpu-1"):
         events = self.api("GET", "/api/v1/namespaces/default/events")["items"]
-        return [each["reason"] for each in events if each["involvedObject"]["name"] == node]
+        return [event["reason"] for event in events if event["involvedObject"]["name"] == node]
 
     def versions(self):
         """Of everything that a command could write."""
-        paths = [f"/api/v1/{each}" for each in ("nodes", "pods", "events")] + [POLICIES]
-        paths += (f"/api/v1/namespaces/{each}/configmaps" for each in NAMESPACES)
-        found = (each["metadata"] for path in paths for each in self.api("GET", path)["items"])
-        return {each["uid"]: each["resourceVersion"] for each in found}
+        paths = [f"/api/v1/{kind}" for kind in ("nodes", "pods", "events")] + [POLICIES]
+        paths += (f"/api/v1/namespaces/{namespace}/configmaps" for namespace in NAMESPACES)
+        found = (item["metadata"] for path in paths for item in self.api("GET", path)["items"])
+        return {metadata["uid"]: metadata["resourceVersion"] for metadata in found}
 
     def settle(self):
         with self.lock:
@@ -318,7 +342,7 @@ class World(contextlib.ExitStack):
         self.daemon_sets[daemon] = namespace, daemon_set
 
     def _end_pods(self):
-        for metadata in (each["metadata"] for each in self.api("GET", "/api/v1/pods")["items"]):
+        for metadata in (pod["metadata"] for pod in self.api("GET", "/api/v1/pods")["items"]):
             if "deletionTimestamp" in metadata:
                 self._forget(metadata["name"])
                 path = f"/api/v1/namespaces/{metadata['namespace']}/pods/{metadata['name']}"
@@ -326,13 +350,13 @@ class World(contextlib.ExitStack):
 
     def _forget(self, name):
         for machine in self.machines.values():
-            machine.jobs = [each for each in machine.jobs if each != name]
+            machine.jobs = [job for job in machine.jobs if job != name]
             for daemon in [key for key, pod in machine.pods.items() if pod.name == name]:
                 machine.pods.pop(daemon).program.close()
 
     def _run_daemon_sets(self, machine):
         for daemon, (_, daemon_set) in self.daemon_sets.items():
-            selector = daemon_set["spec"]["template"]["spec"]["nodeSelector"]
+            selector = daemon_set["spec"]["template"]["spec"].get("nodeSelector", {})
             wanted, pod = selector.items() <= machine.labels.items(), machine.pods.get(daemon)
             if pod and wanted and pod.source == daemon_set:
                 pod.tick()
@@ -348,9 +372,9 @@ class World(contextlib.ExitStack):
     def _clear(self):
         paths = ["/api/v1/nodes", POLICIES, "/api/v1/namespaces/default/events"]
         paths.append("/apis/policy/v1/namespaces/team/poddisruptionbudgets")
-        for each in NAMESPACES[1:]:
-            paths += (f"/api/v1/namespaces/{each}/{kind}" for kind in ("pods", "configmaps"))
-            paths.append(f"/apis/apps/v1/namespaces/{each}/daemonsets")
+        for namespace in NAMESPACES[1:]:
+            paths += (f"/api/v1/namespaces/{namespace}/{kind}" for kind in ("pods", "configmaps"))
+            paths.append(f"/apis/apps/v1/namespaces/{namespace}/daemonsets")
         for path in paths:
             self.api("DELETE", f"{path}?gracePeriodSeconds=0")
         self.api.close()

@@ -10,7 +10,6 @@ from typing import Literal, NamedTuple, TypeVar
 from gputally.chargeback.period import DAY, SECOND, Window
 from gputally.chargeback.usage import Labels
 from gputally.clients.prometheus import Prometheus, TimeSeries, exposed, quoted
-from gputally.clients.prometheus import parse_selector as parse_selector
 from gputally.errors import ServerError
 
 T = TypeVar("T")
@@ -47,9 +46,6 @@ class Store:
         for labels in found:
             self._stored_as[exposed(labels, "node")].add(labels.get("node", ""))
         return found
-
-    async def instant(self, promql: str) -> list[tuple[Labels, float]]:
-        return await self._prometheus.instant(promql)
 
     async def samples(
         self, metric: Metric, window: Window, nodes: Collection[str]

@@ -15,7 +15,6 @@ from gputally.errors import InputError
 
 if TYPE_CHECKING:
     from gputally.clients.agents import Agents
-    from gputally.sources.agents import ClusterAgents, OneAgent
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 agent_options = together(
@@ -106,15 +105,3 @@ class AgentFlags:
                 f"{flag}: cannot use the file", f"give a PEM certificate{need}"
             ) from error
         return tls
-
-
-class Target(AgentFlags):
-    """Until `sharing` is on gputally.clients."""
-
-    def reader(self) -> "ClusterAgents | OneAgent":
-        from gputally.sources.agents import ClusterAgents, OneAgent
-
-        if self.agent:
-            return OneAgent(self.agent, self._tls(), self.request_timeout)
-        sign_in = Kubeconfig(self.kubeconfig, self.context).endpoint
-        return ClusterAgents(sign_in, self.agent_namespace, self.request_timeout)

@@ -64,6 +64,3 @@ def _credentials(flags: Mapping[str, Any]) -> list[str]:
 
 def _secret(path: Path | None, variable: str) -> str:
     return (read_text(path) if path else os.environ.get(variable, "")).strip()
-
-
-endpoint = connection  # until `sharing suggest` uses the new name

@@ -1,84 +1,95 @@
 """What `gputally sharing` does with its flags."""
 
+import asyncio
 import contextlib
 import signal
 import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 
-from gputally.cli.agent_options import Target as AgentFlags
-from gputally.cli.views.sharing import Page, manifest_text
-from gputally.files import InputError
+from gputally.cli.views.sharing import Page, manifest_text, manual_steps
+from gputally.clients.agents import Agents, ClusterAgents, OneAgent
+from gputally.clients.credentials import Kubeconfig
+from gputally.clients.kubernetes import ApiError, connect
+from gputally.errors import InputError
 from gputally.model.text import as_text
-from gputally.reconfigure import ControlError
 from gputally.reconfigure.apply.journal import Timing
-from gputally.reconfigure.apply.rights import missing_rights
-from gputally.reconfigure.apply.rollout import Rollout
-from gputally.reconfigure.cluster import Cluster, Survey
+from gputally.reconfigure.apply.rollout import Options, prepare_rollout
+from gputally.reconfigure.cluster import ROLE, ClusterClient, NodeSelection
 from gputally.reconfigure.components import Overrides
-from gputally.reconfigure.kube import Api
+from gputally.reconfigure.errors import ChangeError
 from gputally.reconfigure.plan import manifests
-from gputally.reconfigure.plan.planning import NO_PLUGIN, plan_nodes, plan_wishes, select
-from gputally.reconfigure.plan.plans import Plan
-from gputally.reconfigure.status import status_of
-from gputally.reconfigure.target import Target, Wish, load_wishes
-from gputally.sources.agents import TIMEOUT_SECONDS
-from gputally.sources.kubernetes.credentials import client_settings
+from gputally.reconfigure.plan.plans import ManualWiring, Plan
+from gputally.reconfigure.plan.proposal import Proposal, propose_change, propose_rollback
+from gputally.reconfigure.status import read_statuses
+from gputally.reconfigure.target import NodeTarget, Target, load_targets
 
 Flags = dict[str, Any]
 
 
+class _Session(NamedTuple):
+    """An open connection. Its loop runs only inside `runner.run`, so a prompt can take Ctrl-C."""
+
+    runner: asyncio.Runner
+    cluster: ClusterClient
+
+
 def run(action: str, flags: Flags) -> int:
-    """The exit status."""
+    """Runs a subcommand, and returns its exit status."""
     if flags["nodes"] and flags["selector"]:
         raise InputError("give node names or --selector, not both")
     try:
         return _ACTIONS[action](flags)
-    except ControlError as error:
+    except (ChangeError, ApiError) as error:
         _complain(str(error))
         return 1
 
 
-def _survey(flags: Flags) -> Survey:
-    """Without the flags about agents, as for `suggest`, none is asked."""
-    direct, kubeconfig, context = flags.get("agent"), flags["kubeconfig"], flags["context"]
-    agents = AgentFlags(
-        namespace=None,
-        all_namespaces=True,
-        kubeconfig=None if direct else kubeconfig,
-        context=None if direct else context,
-        agent_namespace=flags.get("agent_namespace"),
-        agent=direct,
-        agent_ca=None,
-        agent_cert=None,
-        agent_key=None,
-        request_timeout=TIMEOUT_SECONDS,
-    )
+@contextlib.contextmanager
+def _connected(flags: Flags) -> Iterator[_Session]:
+    stack = contextlib.AsyncExitStack()
+    with asyncio.Runner() as runner:
+        try:
+            yield _Session(runner, runner.run(_connect(stack, flags)))
+        finally:
+            runner.run(stack.aclose())
+
+
+async def _connect(stack: contextlib.AsyncExitStack, flags: Flags) -> ClusterClient:
+    credentials = Kubeconfig(flags["kubeconfig"], flags["context"]).endpoint
+    api = await stack.enter_async_context(connect(credentials, role=ROLE, retry=True))
+    agents: Agents | None = None
+    if not flags.get("no_agent", True):  # suggest has no such flag, and asks none
+        agents = ClusterAgents(api, flags["agent_namespace"])
+        if flags["agent"]:
+            agents = await stack.enter_async_context(OneAgent(flags["agent"]))
     overrides = Overrides(
         flags["component_namespace"],
         flags["plugin_configmap"],
         flags["mig_configmap"],
         flags["hami_configmap"],
     )
-    reader = None if flags.get("no_agent", True) else agents.reader
-    return Survey(Cluster(Api(client_settings(kubeconfig, context)), reader, overrides))
+    return ClusterClient(api, agents, overrides)
 
 
-def _wishes(flags: Flags) -> Sequence[Wish]:
+def _selection(flags: Flags) -> NodeSelection:
+    return NodeSelection(flags["nodes"], flags["selector"])
+
+
+def _targets(flags: Flags) -> Sequence[NodeTarget]:
     given = {key: flags[key] for key in Target.__struct_fields__ if flags[key] is not None}
     if flags["filename"]:
         if any(given.values()) or flags["nodes"] or flags["selector"]:
-            raise InputError("-f names the nodes and their modes; leave out the other flags")
-        return load_wishes(flags["filename"])
+            raise InputError("-f names the nodes and their modes", "leave out the other flags")
+        return load_targets(flags["filename"])
     if not flags["mode"]:
         raise InputError("say what to change to: give --mode, or -f FILE")
     _check_nodes_given(flags)
     Target(**given).checked()
-    named = [Wish(**given, name=each) for each in flags["nodes"]]
-    return named or [Wish(**given, selector=flags["selector"])]
+    named = [NodeTarget(**given, name=name) for name in flags["nodes"]]
+    return named or [NodeTarget(**given, selector=flags["selector"])]
 
 
 def _check_nodes_given(flags: Flags) -> None:
@@ -87,35 +98,51 @@ def _check_nodes_given(flags: Flags) -> None:
 
 
 def _status(flags: Flags) -> int:
-    survey, page = _survey(flags), Page()
-    nodes = select(survey.cluster, flags["nodes"], flags["selector"])
-    statuses = [status_of(survey, each) for each in survey.views(nodes)]
+    with _connected(flags) as (runner, cluster):
+        statuses = runner.run(read_statuses(cluster, _selection(flags)))
     if flags["output"] == "json":
-        page.terminal.print_json({"version": 1, "nodes": statuses})
+        Page().terminal.print_json({"version": 1, "nodes": statuses})
     else:
-        page.statuses(statuses)
+        Page().statuses(statuses)
     return 0
 
 
 def _plan(flags: Flags) -> int:
-    wishes, survey = _wishes(flags), _survey(flags)
-    plans, as_yaml = plan_wishes(survey, wishes), flags["output"] == "yaml"
-    revisions = manifests.revisions(survey, plans)
-    Page(stderr=as_yaml).plans(plans, [] if as_yaml else revisions)
-    if _report_refusals(plans):
+    targets = _targets(flags)
+    with _connected(flags) as (runner, cluster):
+        proposal = runner.run(propose_change(cluster, targets))
+    if flags["output"] == "yaml":
+        Page(stderr=True).plans(proposal.plans, [])
+        if _report_refusals(proposal.plans):
+            return 1
+        text = manifest_text(manifests.revisions(*proposal), _manual_wirings(proposal.plans))
+        click.echo(text.encode(), nl=False)
+    elif not _show(proposal):
         return 1
-    if as_yaml:
-        click.echo(manifest_text(revisions).encode(), nl=False)
-    elif any(each.wirings for each in plans) and not flags["allow_cluster_wide"]:
+    elif proposal.is_cluster_wide and not flags["allow_cluster_wide"]:
         click.echo("\nTo apply this, add --allow-cluster-wide.")
     return 0
 
 
+def _show(proposal: Proposal) -> bool:
+    """Prints the plans, and returns whether they can be applied as they are."""
+    Page().plans(proposal.plans, manifests.revisions(*proposal))
+    manual = _manual_wirings(proposal.plans)
+    for wiring in manual:
+        click.echo("\n".join(manual_steps(wiring)), err=True)
+    return not _report_refusals(proposal.plans) and not manual
+
+
+def _manual_wirings(plans: list[Plan]) -> list[ManualWiring]:
+    wirings = (plan.manual_wiring for plan in plans if plan.manual_wiring)
+    return list({wiring.component.daemon_set.ref: wiring for wiring in wirings}.values())
+
+
 def _report_refusals(plans: list[Plan]) -> bool:
-    for each in plans:
-        if each.refusal:
-            _complain(f"{each.name}: {each.refusal}")
-    return any(each.refusal for each in plans)
+    for plan in plans:
+        if plan.refusal:
+            _complain(f"{plan.name}: {plan.refusal}")
+    return any(plan.refusal for plan in plans)
 
 
 def _complain(message: str) -> None:
@@ -123,51 +150,40 @@ def _complain(message: str) -> None:
 
 
 def _apply(flags: Flags) -> int:
-    wishes, survey = _wishes(flags), _survey(flags)
-    return _carry_out(survey, plan_wishes(survey, wishes), flags)
+    targets = _targets(flags)
+    with _connected(flags) as session:
+        proposal = session.runner.run(propose_change(session.cluster, targets))
+        return _carry_out(session, proposal, flags)
 
 
 def _rollback(flags: Flags) -> int:
     _check_nodes_given(flags)
-    survey = _survey(flags)
-    nodes = select(survey.cluster, flags["nodes"], flags["selector"])
-    plans = plan_nodes(survey, [(each, None) for each in nodes])
-    if flags["selector"]:  # a failed rollout leaves some of its nodes untouched
-        plans = [each for each in plans if each.progress] or plans
-    return _carry_out(survey, plans, flags)
+    with _connected(flags) as session:
+        proposal = session.runner.run(propose_rollback(session.cluster, _selection(flags)))
+        return _carry_out(session, proposal, flags)
 
 
-def _carry_out(survey: Survey, plans: list[Plan], flags: Flags) -> int:
-    page = Page()
-    page.plans(plans, manifests.revisions(survey, plans))
-    if _report_refusals(plans):
+def _carry_out(session: _Session, proposal: Proposal, flags: Flags) -> int:
+    if not _show(proposal):
         return 1
-    if not (work := [each for each in plans if each.has_work]):
-        return 0
-    _check_allowed(survey, work, flags)
-    if not flags["yes"] and not _confirm(work, survey.cluster.api.url, flags["evict"]):
-        raise ControlError("not confirmed, so nothing was changed; answer y, or pass --yes")
-    timing = Timing(flags["poll"], flags["timeout"], flags["drain_timeout"])
-    rollout = Rollout(
-        survey.cluster, page.progress, timing, flags["evict"], flags["max_unavailable"]
+    (runner, cluster), page = session, Page()
+    options = Options(
+        Timing(flags["poll"], flags["timeout"], flags["drain_timeout"]),
+        flags["evict"],
+        flags["max_unavailable"],
+        flags.get("allow_cluster_wide", False),
     )
+    rollout = runner.run(prepare_rollout(cluster, proposal, options))
+    if not rollout.plans:
+        return 0
+    if not flags["yes"] and not _confirm(rollout.plans, cluster.api.url, flags["evict"]):
+        raise ChangeError("not confirmed, so nothing was changed", "answer y, or pass --yes")
     click.echo()
-    with _stopping_on_signals(rollout.stop):
-        results = rollout.run(work)
+    loop = runner.get_loop()
+    with _on_signals(lambda: loop.call_soon_threadsafe(rollout.stop.set)):
+        results = runner.run(rollout.run(page.progress))
     page.results(results)
-    return int(any(each.verdict != "done" for each in results))
-
-
-def _check_allowed(survey: Survey, plans: list[Plan], flags: Flags) -> None:
-    if any(each.assumed for plan in plans if plan.change for each in plan.view.known):
-        raise ControlError(f"{NO_PLUGIN}; install one, or check --component-namespace")
-    if any(each.wirings for each in plans) and not flags["allow_cluster_wide"]:
-        raise ControlError("this changes ClusterPolicy for every node; add --allow-cluster-wide")
-    if missing := missing_rights(survey, plans, flags["evict"]):
-        raise ControlError(
-            f"you may not {', '.join(map(str, missing))}, so nothing was changed; "
-            "ask for the ClusterRole gputally-sharing"
-        )
+    return int(any(result.verdict != "done" for result in results))
 
 
 def _confirm(plans: list[Plan], server: str, evict: bool) -> bool:
@@ -178,13 +194,11 @@ def _confirm(plans: list[Plan], server: str, evict: bool) -> bool:
 
 
 @contextlib.contextmanager
-def _stopping_on_signals(stop: threading.Event) -> Iterator[None]:
-    """Each run then records where it stopped, and lets go of its node."""
-    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+def _on_signals(stop: Callable[[], object]) -> Iterator[None]:
     earlier = {
-        each: signal.signal(each, lambda *_: stop.set())
-        for each in numbers
-        if signal.getsignal(each) != signal.SIG_IGN  # as under nohup
+        number: signal.signal(number, lambda *_: stop())
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+        if signal.getsignal(number) != signal.SIG_IGN  # as under nohup
     }
     try:
         yield
@@ -196,7 +210,8 @@ def _stopping_on_signals(stop: threading.Event) -> Iterator[None]:
 def _suggest(flags: Flags) -> int:
     from gputally.cli import sharing_suggest
 
-    return sharing_suggest.run(_survey(flags), flags)
+    with _connected(flags) as (runner, cluster):
+        return runner.run(sharing_suggest.run(cluster, _selection(flags), flags))
 
 
 _ACTIONS: dict[str, Callable[[Flags], int]] = {

@@ -1,8 +1,7 @@
 """What `gputally sharing suggest` does with its flags, and prints."""
 
-import asyncio
 import datetime as dt
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
 
@@ -10,75 +9,56 @@ import msgspec
 from rich.text import Text
 
 from gputally.chargeback import money, rates
-from gputally.chargeback.client import Client
-from gputally.chargeback.store import Store, parse_selector
-from gputally.cli.output import write_whole
-from gputally.cli.prometheus_options import endpoint
+from gputally.cli.output import check_output_file, write_whole
+from gputally.cli.prometheus_options import connection
 from gputally.cli.views import figures
 from gputally.cli.views.sharing import Page
-from gputally.files import InputError
-from gputally.reconfigure.cluster import Survey
-from gputally.reconfigure.plan.planning import select
-from gputally.reconfigure.suggest.advice import Advice, Suggestion, suggest
-from gputally.reconfigure.suggest.history import History, read_history
+from gputally.clients.prometheus import Prometheus, parse_selector
+from gputally.errors import InputError
+from gputally.reconfigure.cluster import ClusterClient, NodeSelection
+from gputally.reconfigure.suggest.advice import Advice, Suggestion
+from gputally.reconfigure.suggest.request import SuggestionRequest, read_suggestion
 from gputally.reconfigure.suggest.sizing import Policy
-from gputally.reconfigure.target import Wish, dump_wishes
-
-HOURS_PER_MONTH = 730
+from gputally.reconfigure.target import NodeTarget, dump_targets
 
 
-def run(survey: Survey, flags: dict[str, Any]) -> int:
-    if flags["min_history"] > flags["last"]:
-        raise InputError("--min-history is longer than --last; shorten it, or look further back")
+async def run(cluster: ClusterClient, nodes: NodeSelection, flags: dict[str, Any]) -> int:
+    policy = Policy(flags["headroom"] / 100, flags["min_history"])
+    matchers = tuple(parse_selector(flags["series"], "--series"))
+    request = SuggestionRequest(nodes, flags["last"], policy, matchers)
     prices = rates.from_flags(flags["price"], flags["currency"], flags["rates"])
-    history = _history(flags)
-    views = survey.views(select(survey.cluster, flags["nodes"], flags["selector"]))
-    found = suggest(survey, views, history, Policy(flags["headroom"] / 100, flags["min_history"]))
-    freed = sum(each.in_use - each.needed for each in found.cards)
+    if flags["output_file"]:
+        check_output_file(flags["output_file"])
+    async with Prometheus(connection(flags["prometheus"], flags)) as prometheus:
+        found = await read_suggestion(cluster, prometheus, request)
     amount = _monthly_worth(found, prices) if prices else None
     if flags["output_file"]:
-        write_whole(flags["output_file"], dump_wishes(found.nodes))
+        write_whole(flags["output_file"], dump_targets(found.nodes))
     page = Page()
     if flags["output"] == "json":
         page.terminal.print_json(
-            {"version": 1, **msgspec.to_builtins(found), "gpus_freed": freed}
+            {"version": 1, **msgspec.to_builtins(found), "gpus_freed": found.gpus_freed}
             | {"money_per_month": amount, "currency": prices and prices.currency}
         )
         return 0
     page.print(
-        *(_advice(page, each) for each in found.workloads),
+        *(_advice(page, advice) for advice in found.workloads),
         _nodes(page, found),
-        _totals(page, found, freed, f"{amount:,} {prices.currency}" if amount and prices else ""),
-        (line for each in found.notes for line in page.wrapped("Note: ", each)),
+        _totals(page, found, f"{amount:,} {prices.currency}" if amount and prices else ""),
+        (line for note in found.notes for line in page.wrapped("Note: ", note)),
         page.wrapped("", _next_step(found, flags)),
     )
     return 0
 
 
-def _history(flags: dict[str, Any]) -> History:
-    store = endpoint(flags["prometheus"], flags)
-    matchers = ",".join(parse_selector(flags["series"], "--series"))
-
-    async def ask(promql: str) -> Sequence[tuple[Mapping[str, str], float]]:
-        async with Client(store) as client:
-            return await Store(client).instant(promql)
-
-    history = read_history(lambda promql: asyncio.run(ask(promql)), flags["last"], matchers)
-    if not history.cards:
-        raise InputError(
-            f"{store.name} has no present gputally figures, so there is too little history; "
-            "check that it scrapes the agents, and --series"
-        )
-    return history
-
-
 def _monthly_worth(found: Suggestion, prices: rates.Rates) -> Decimal:
-    today, amounts = dt.datetime.now(dt.UTC).date(), []
-    for each in (each for each in found.cards if each.in_use != each.needed):
-        if (price := prices.price("per_gpu_hour", rates.Product(each.model), today)) is None:
-            raise InputError(f"{prices.origin} has no price for {each.model!r}; add a rate for it")
-        amounts.append(price * HOURS_PER_MONTH * (each.in_use - each.needed))
-    return money.rounded_sum(amounts, money.cent_of(prices.currency))
+    def hourly_price(model: str) -> Decimal:
+        today = dt.datetime.now(dt.UTC).date()
+        if (price := prices.price("per_gpu_hour", rates.Product(model), today)) is None:
+            raise InputError(f"{prices.origin} has no price for {model!r}", "add a rate for it")
+        return price
+
+    return money.rounded_sum([found.monthly_worth(hourly_price)], money.cent_of(prices.currency))
 
 
 def _advice(page: Page, advice: Advice) -> Iterator[Text]:
@@ -100,19 +80,19 @@ def _advice(page: Page, advice: Advice) -> Iterator[Text]:
 
 
 def _nodes(page: Page, found: Suggestion) -> Iterator[Text]:
-    for wish in found.nodes:
-        yield from page.wrapped(f"{wish.name}: ", _spell(wish))
+    for target in found.nodes:
+        yield from page.wrapped(f"{target.name}: ", _spell(target))
     for name in found.emptied_nodes:
         yield from page.wrapped(f"{name}: ", "no longer needed; drain it")
 
 
-def _spell(wish: Wish) -> str:
-    replicas = f"with {wish.replicas} replicas" if wish.replicas else ""
-    return " ".join(filter(None, (wish.mode, *wish.layout, replicas)))
+def _spell(target: NodeTarget) -> str:
+    replicas = f"with {target.replicas} replicas" if target.replicas else ""
+    return " ".join(filter(None, (target.mode, *target.layout, replicas)))
 
 
-def _totals(page: Page, found: Suggestion, freed: int, amount: str) -> Iterator[Text]:
-    in_use = sum(each.in_use for each in found.cards)
+def _totals(page: Page, found: Suggestion, amount: str) -> Iterator[Text]:
+    in_use, freed = sum(cards.in_use for cards in found.cards), found.gpus_freed
     verb = "Frees" if freed >= 0 else "Takes another"
     worth = f", worth {amount.removeprefix('-')} a month" if amount else ""
     text = f"{verb} {_count(abs(freed), 'GPU')}{worth}: {in_use} in use now, {in_use - freed} then."

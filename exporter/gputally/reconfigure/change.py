@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 
 from gputally.model import Record
-from gputally.reconfigure import ControlError
+from gputally.reconfigure.errors import ChangeError
 from gputally.reconfigure.objects import Node, Ref
 from gputally.reconfigure.outcome import Outcome
 from gputally.reconfigure.target import Target
@@ -29,7 +29,7 @@ class Step(Record, frozen=True):
 
 
 class Change(Record, frozen=True):
-    """Undone by taking the steps back, through the same safe states."""
+    """Steps and their goal. It is undone by taking them back, through the same safe states."""
 
     target: Target
     steps: tuple[Step, ...]
@@ -68,12 +68,12 @@ def progress_of(node: Node) -> Progress | None:
         return None
     try:
         if (version := msgspec.json.decode(text, type=_Versioned).version) != VERSION:
-            raise ControlError(
-                f"its annotation {ANNOTATION} has version {version}; upgrade gputally"
+            raise ChangeError(
+                f"its annotation {ANNOTATION} has version {version}", "upgrade gputally"
             )
         return msgspec.json.decode(text, type=Progress)
     except (msgspec.DecodeError, RecursionError) as error:
-        raise ControlError(
-            f"its annotation {ANNOTATION} cannot be read ({error}); check the node, then "
-            f"remove it: kubectl annotate node {node.name} {ANNOTATION}-"
+        raise ChangeError(
+            f"its annotation {ANNOTATION} cannot be read ({error})",
+            f"check the node, then remove it: kubectl annotate node {node.name} {ANNOTATION}-",
         ) from error

@@ -7,10 +7,12 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from gputally.reconfigure import ControlError
+from gputally.reconfigure.errors import ChangeError
 
 # A card's profiles, sorted. None is MIG off; () is MIG on without an instance.
 Layout = tuple[str, ...] | None
+
+_GIB = 2**30
 
 
 class Profile(NamedTuple):
@@ -20,30 +22,41 @@ class Profile(NamedTuple):
     starts: tuple[int, ...]
 
     @property
+    def is_plain(self) -> bool:
+        return self.name == plain_name(self.name)
+
+    @property
     def takes_media(self) -> bool:
-        return self.name.endswith("+me")
+        return "+me" in self.name
 
 
 class Geometry(NamedTuple):
     name: str
-    pattern: str  # of the product name, with dashes for spaces
-    pci_ids: str
     usable_gib: float  # a little under what the whole card's instance gets
     profiles: tuple[Profile, ...]  # smallest first
+    pattern: str = ""  # of the product name, with dashes for spaces
+    pci_ids: str = ""
+
+    @property
+    def plain_profiles(self) -> list[Profile]:
+        return [profile for profile in self.profiles if profile.is_plain]
 
     @property
     def whole(self) -> Profile:
-        return self.profiles[-1]
+        return self.plain_profiles[-1]
 
     def memory_of(self, profile: Profile) -> int:
-        return int(self.usable_gib * 2**30) * profile.width // self.whole.width
+        return int(self.usable_gib * _GIB) * profile.width // self.whole.width
+
+    def has(self, name: str) -> bool:
+        return any(profile.name == name for profile in self.profiles)
 
     def fits(self, layout: Iterable[str]) -> bool:
-        by_name = {each.name: each for each in self.profiles}
-        wanted = sorted((by_name[name] for name in layout), key=lambda each: -each.width)
+        by_name = {profile.name: profile for profile in self.profiles}
+        wanted = sorted((by_name[name] for name in layout), key=lambda profile: -profile.width)
         return (
-            sum(each.slices for each in wanted) <= self.whole.slices
-            and sum(each.takes_media for each in wanted) <= 1
+            sum(profile.slices for profile in wanted) <= self.whole.slices
+            and sum(profile.takes_media for profile in wanted) <= 1
             and _can_place(tuple(wanted), 0)
         )
 
@@ -51,23 +64,23 @@ class Geometry(NamedTuple):
         return max(n for n in range(1, self.whole.slices + 1) if self.fits([name] * n))
 
     def check(self, layout: Sequence[str]) -> None:
-        names = [each.name for each in self.profiles]
         for name in layout:
-            if name not in names:
-                others = [e.name for e in GEOMETRIES if any(p.name == name for p in e.profiles)]
+            if not self.has(name):
+                others = [geometry.name for geometry in GEOMETRIES if geometry.has(name)]
                 whose = f"a profile of the {others[0]}, not" if others else "no profile"
-                raise ControlError(f"{name} is {whose} of the {self.name}; use {', '.join(names)}")
+                names = ", ".join(profile.name for profile in self.profiles)
+                raise ChangeError(f"{name} is {whose} of the {self.name}", f"use {names}")
         if not self.fits(layout):
             rules = "; ".join(
-                f"{each.name} takes {each.width} from {'/'.join(map(str, each.starts))}"
-                + (", one +me to a card" if each.takes_media else "")
-                for each in self.profiles
-                if each.name in layout
+                f"{profile.name} takes {profile.width} from {'/'.join(map(str, profile.starts))}"
+                + (", one +me to a card" if profile.takes_media else "")
+                for profile in self.profiles
+                if profile.name in layout
             )
-            raise ControlError(
+            raise ChangeError(
                 f"{spell(tuple(layout))} does not fit the {self.name}, which has "
-                f"{self.whole.slices} compute and {self.whole.width} memory slices ({rules}); "
-                "ask for fewer or smaller instances"
+                f"{self.whole.slices} compute and {self.whole.width} memory slices ({rules})",
+                "ask for fewer or smaller instances",
             )
 
 
@@ -80,7 +93,7 @@ def _can_place(profiles: tuple[Profile, ...], taken: int) -> bool:
 
 
 def _seven_slices(one: int, two: int, four: int, eight: int) -> tuple[Profile, ...]:
-    """From the gigabytes in the names of the profiles with that many memory slices."""
+    """The profiles of a large card, from the gigabytes in the names of those of each width."""
     return (
         Profile(f"1g.{one}gb", 1, 1, tuple(range(7))),
         Profile(f"1g.{one}gb+me", 1, 1, tuple(range(7))),
@@ -92,32 +105,66 @@ def _seven_slices(one: int, two: int, four: int, eight: int) -> tuple[Profile, .
     )
 
 
-_A30 = (
-    Profile("1g.6gb", 1, 1, (0, 1, 2, 3)),
-    Profile("1g.6gb+me", 1, 1, (0, 1, 2, 3)),
-    Profile("2g.12gb", 2, 2, (0, 2)),
-    Profile("2g.12gb+me", 2, 2, (0, 2)),
-    Profile("4g.24gb", 4, 4, (0,)),
+def _four_slices(names: str) -> tuple[Profile, ...]:
+    """The profiles of a card whose compute and memory are both cut in quarters."""
+    widths = {name: int(name[0]) for name in names.split()}
+    return tuple(Profile(name, n, n, tuple(range(0, 4, n))) for name, n in widths.items())
+
+
+_A30 = _four_slices("1g.6gb 1g.6gb+me 2g.12gb 2g.12gb+me 4g.24gb")
+_RTX_PRO_6000 = _four_slices(
+    "1g.24gb 1g.24gb+me 1g.24gb+gfx 1g.24gb+me.all 1g.24gb-me "
+    "2g.48gb 2g.48gb+gfx 2g.48gb+me.all 2g.48gb-me 4g.96gb 4g.96gb+gfx"
 )
+_40GB, _80GB = _seven_slices(5, 10, 20, 40), _seven_slices(10, 20, 40, 80)
+_94GB, _96GB = _seven_slices(12, 24, 47, 94), _seven_slices(12, 24, 48, 96)
+# The IDs become device filters, so a row must hold that of every product that its pattern matches.
 GEOMETRIES = (
-    Geometry("A30", "A30", "20B7", 23, _A30),
-    Geometry("A100 40GB", "A100.*40GB", "20B0 20B1 20F1", 38, _seven_slices(5, 10, 20, 40)),
-    Geometry("A100 80GB", "A100.*80GB", "20B2 20B5", 76, _seven_slices(10, 20, 40, 80)),
-    Geometry("H100 NVL", "H100-NVL", "2321", 86, _seven_slices(12, 24, 47, 94)),
-    Geometry("H100 80GB", "H100.*80GB|H100-PCIe", "2330 2331", 76, _seven_slices(10, 20, 40, 80)),
-    Geometry("H200", "H200", "2335 233B", 128, _seven_slices(18, 35, 71, 141)),
-    Geometry("B200", "B200", "2901", 164, _seven_slices(23, 45, 90, 180)),
+    Geometry("A30", 23, _A30, "A30", "20B7"),
+    Geometry("A100 40GB", 38, _40GB, "A100.*40GB", "20B0 20B1 20F1"),
+    Geometry("A100 80GB", 76, _80GB, "A100.*80GB", "20B2 20B5"),
+    Geometry("A800 40GB", 38, _40GB, "A800.*40GB", "20BD 20F6"),
+    Geometry("A800 80GB", 76, _80GB, "A800.*80GB", "20F3 20F5"),
+    Geometry("H100 NVL", 86, _94GB, "H100-NVL", "2321"),
+    Geometry("H100 80GB", 76, _80GB, "H100.*80GB|H100-PCIe", "2330 2331"),
+    Geometry("H800 NVL", 86, _94GB, "H800-NVL", "233A"),
+    Geometry("H800", 76, _80GB, "H800", "2322 2324"),
+    Geometry("H20", 88, _96GB, "H20(?!-3e)", "2329"),
+    Geometry("H200", 128, _seven_slices(18, 35, 71, 141), "H200", "2335 233B"),
+    Geometry("GH200 144GB", 130, _seven_slices(18, 36, 72, 144), "GH200-144GB?", "2348"),
+    Geometry("GH200 96GB", 88, _96GB, "GH200", "2342"),
+    Geometry("B200", 164, _seven_slices(23, 45, 90, 180), "B200", "2901 2909"),
+    Geometry("GB200", 170, _seven_slices(23, 47, 93, 186), "GB200", "2941"),
+    Geometry("B300", 245, _seven_slices(34, 67, 135, 269), "B300", "3182"),
+    Geometry("GB300", 253, _seven_slices(35, 70, 139, 278), "GB300", "31C2"),
+    Geometry("RTX PRO 6000", 92, _RTX_PRO_6000, "RTX-PRO-6000", "2BB1 2BB4 2BB5"),
 )
 
 
+@functools.cache
 def geometry_of(model: str) -> Geometry | None:
-    """By NVML's name for the card, or by the node label's spelling of it."""
+    """The table's row, by NVML's name for the card or by the node label's spelling of it."""
     name = "-".join(model.split())
-    return next((e for e in GEOMETRIES if re.search(rf"\b(?:{e.pattern})\b", name, re.I)), None)
+    return next(
+        (row for row in GEOMETRIES if re.search(rf"\b(?:{row.pattern})\b", name, re.I)), None
+    )
+
+
+def plain_name(profile: str) -> str:
+    """Without +me, -me, +gfx and the like, also as labels and resource names spell them."""
+    size, gigabytes, _ = profile.partition("gb")
+    return size + gigabytes
 
 
 def is_sliced(layouts: Iterable[Layout]) -> bool:
-    return any(each is not None for each in layouts)
+    return any(layout is not None for layout in layouts)
+
+
+def same_instances(first: Layout, second: Layout) -> bool:
+    """Whether the sizes agree. NVML's name for an instance need not show +me and the like."""
+    if first is None or second is None:
+        return first == second
+    return sorted(map(plain_name, first)) == sorted(map(plain_name, second))
 
 
 def spell(layout: Layout) -> str:
@@ -130,7 +177,7 @@ def spell(layout: Layout) -> str:
 def spell_cards(layouts: Sequence[Layout]) -> list[str]:
     """["0-1=7x1g.10gb", "2=off"]"""
     spelt = []
-    for layout, run in itertools.groupby(enumerate(layouts), key=lambda each: each[1]):
-        first, *rest = (index for index, _ in run)
+    for layout, run in itertools.groupby(range(len(layouts)), key=layouts.__getitem__):
+        first, *rest = run
         spelt.append(f"{f'{first}-{rest[-1]}' if rest else first}={spell(layout)}")
     return spelt

@@ -10,7 +10,8 @@ from typing import Any, Literal
 import msgspec
 import yaml
 
-from gputally.reconfigure import ControlError
+from gputally.reconfigure import config_yaml
+from gputally.reconfigure.errors import ChangeError
 from gputally.reconfigure.geometry import GEOMETRIES, Layout, geometry_of, is_sliced
 from gputally.reconfigure.plugin_config import content_name
 
@@ -28,19 +29,18 @@ class Entry(msgspec.Struct, rename="kebab", forbid_unknown_fields=True, omit_def
     mig_devices: dict[str, int] | None = None
     device_filter: str | list[str] | None = None
 
-    def covers(self, index: int, model: str) -> bool:
-        if self.devices != "all" and index not in self.devices:
-            return False
-        if not self.device_filter:
-            return True
-        filters = self.device_filter
-        ids = {each[2:6].upper() for each in ([filters] if isinstance(filters, str) else filters)}
-        geometry = geometry_of(model)
-        return bool(geometry and ids.intersection(geometry.pci_ids.split()))
+    @property
+    def filters(self) -> list[str]:
+        given = self.device_filter or []
+        return [given] if isinstance(given, str) else given
 
     @property
     def layout(self) -> Layout:
         return tuple(sorted(Counter(self.mig_devices).elements())) if self.mig_enabled else None
+
+    def covers(self, index: int, pci_ids: Iterable[str]) -> bool:
+        named = self.devices == "all" or index in self.devices
+        return named and (not self.filters or not filtered_ids([self]).isdisjoint(pci_ids))
 
 
 Catalogue = dict[str, list[Entry]]
@@ -51,29 +51,67 @@ class _File(msgspec.Struct, rename="kebab", forbid_unknown_fields=True):
     mig_configs: Catalogue
 
 
-@functools.lru_cache(maxsize=16)
+class UnknownCardError(ChangeError):
+    """The config picks cards by their PCI ID, and the table has none for this model."""
+
+    code = "unknown-card"
+
+
+@functools.lru_cache(maxsize=64)
 def parse(text: str) -> Catalogue:
     try:
-        return msgspec.convert(yaml.safe_load(text or _EMPTY_FILE), _File).mig_configs
-    except (yaml.YAMLError, msgspec.ValidationError, RecursionError) as error:
-        raise ControlError(
-            f"mig-manager's {KEY} is not valid ({str(error).splitlines()[0]}); "
-            "correct it, since one bad entry breaks every config in it"
+        return msgspec.convert(config_yaml.load(text or _EMPTY_FILE), _File).mig_configs
+    except (yaml.YAMLError, msgspec.ValidationError) as error:
+        raise ChangeError(
+            f"mig-manager's {KEY} is not valid ({str(error).splitlines()[0]})",
+            "correct it, since one bad entry breaks every config in it",
         ) from error
+
+
+def pci_ids_of(model: str) -> list[str]:
+    """The IDs that a card of that model may have; none if it is not in the table."""
+    geometry = geometry_of(model)
+    return geometry.pci_ids.split() if geometry else []
+
+
+def filtered_ids(entries: Iterable[Entry]) -> set[str]:
+    return {_pci_id(text) for entry in entries for text in entry.filters}
+
+
+def _pci_id(device_filter: str) -> str:
+    return device_filter[2:6].upper()
+
+
+def entries_for(entries: Iterable[Entry], pci_id: str) -> list[Entry]:
+    """Those that apply to cards with that ID, with filters that let no other card through."""
+    narrowed = []
+    for entry in entries:
+        filters = entry.filters or [f"0x{pci_id}10DE"]
+        if own := [text for text in filters if _pci_id(text) == pci_id]:
+            narrowed.append(msgspec.structs.replace(entry, device_filter=own))
+    return narrowed
 
 
 def resolve(catalogue: Catalogue, name: str, models: Sequence[str]) -> tuple[Layout, ...]:
     """What that config makes of each card."""
     if name not in catalogue:
-        usable = [each for each in catalogue if try_resolve(catalogue, each, models)]
-        raise ControlError(f"there is no MIG config {name}; for its cards use {', '.join(usable)}")
+        usable = [other for other in catalogue if try_resolve(catalogue, other, models)]
+        raise ChangeError(
+            f"there is no MIG config {name}", f"for its cards use {', '.join(usable)}"
+        )
+    known = [pci_ids_of(model) for model in models]
     layouts: list[Layout] = []
-    for index, model in enumerate(models):
-        found = {each.layout for each in catalogue[name] if each.covers(index, model)}
-        if len(found) != 1:
+    for index, (model, pci_ids) in enumerate(zip(models, known, strict=True)):
+        entries = [entry for entry in catalogue[name] if entry.covers(index, pci_ids)]
+        if not pci_ids and any(known) and all(entry.devices == "all" for entry in entries):
+            layouts.append(None)  # mig-parted passes over a card without MIG, such as a display's
+            continue
+        if not pci_ids and filtered_ids(catalogue[name]):
+            raise UnknownCardError(f"card {index} ({model}) has no known PCI ID", "pick another")
+        if len(found := {entry.layout for entry in entries}) != 1:
             # mig-manager applies every entry that matches, and calls no match at all a success.
             fault = "gives several layouts to" if found else "has no entry for"
-            raise ControlError(f"MIG config {name} {fault} card {index} ({model}); pick another")
+            raise ChangeError(f"MIG config {name} {fault} card {index} ({model})", "pick another")
         layouts += found
     return tuple(layouts)
 
@@ -81,7 +119,7 @@ def resolve(catalogue: Catalogue, name: str, models: Sequence[str]) -> tuple[Lay
 def try_resolve(
     catalogue: Catalogue, name: str, models: Sequence[str]
 ) -> tuple[Layout, ...] | None:
-    with contextlib.suppress(ControlError):
+    with contextlib.suppress(ChangeError):
         return resolve(catalogue, name, models) if name in catalogue else None
     return None
 
@@ -92,7 +130,7 @@ def render(layouts: Sequence[Layout]) -> tuple[str, list[Entry]]:
         return DISABLED, [Entry("all", mig_enabled=False)]
     entries = [
         Entry(
-            [index for index, each in enumerate(layouts) if each == layout],
+            [index for index, own in enumerate(layouts) if own == layout],
             mig_enabled=layout is not None,
             mig_devices=None if layout is None else dict(Counter(layout)),
         )
@@ -101,28 +139,19 @@ def render(layouts: Sequence[Layout]) -> tuple[str, list[Entry]]:
     return content_name("mig", msgspec.json.encode(entries).decode()), entries
 
 
+@functools.cache
 def usual() -> Catalogue:
     """The operator's built-in configs, for a cluster that shows none."""
     catalogue = dict([render([None])])
     for geometry in GEOMETRIES:
-        names = [each.name for each in geometry.profiles]
+        names = [profile.name for profile in geometry.profiles]
         configs = {name.replace("+", "."): {name: geometry.most_of(name)} for name in names}
-        larger = (name for name in names if name[0] in "23" and "+" not in name)
+        larger = (profile.name for profile in geometry.plain_profiles if profile.slices in (2, 3))
         configs["balanced"] = {names[0]: 2} | dict.fromkeys(larger, 1)
-        cards = [f"0x{each}10DE" for each in geometry.pci_ids.split()]
+        cards = [f"0x{pci_id}10DE" for pci_id in geometry.pci_ids.split()]
         for name, instances in configs.items():
             catalogue.setdefault(f"all-{name}", []).append(Entry("all", True, instances, cards))
     return catalogue
-
-
-def merge(catalogues: Iterable[Catalogue]) -> Catalogue:
-    """Of several nodes' generated catalogues, whose entries each filter on their own cards."""
-    merged: Catalogue = {}
-    for catalogue in catalogues:
-        for name, entries in catalogue.items():
-            known = merged.setdefault(name, [])
-            known += [each for each in entries if each not in known]
-    return merged
 
 
 def extend(text: str, configs: Catalogue) -> str:
@@ -137,7 +166,7 @@ def extend(text: str, configs: Catalogue) -> str:
         lines = text.splitlines(keepends=True)
         added = textwrap.indent(_dump(missing), " " * value.value[0][0].start_mark.column)
         lines.insert(key.start_mark.line + 1, added)
-        with contextlib.suppress(ControlError):  # a file in flow style has no line to add at
+        with contextlib.suppress(ChangeError):  # a file in flow style has no line to add at
             if parse("".join(lines)) == present | missing:
                 return "".join(lines)
     return _dump({"version": "v1", "mig-configs": present | missing})

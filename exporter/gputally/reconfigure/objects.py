@@ -26,7 +26,7 @@ def is_gpu_resource(name: str) -> bool:
 
 
 def counts_devices(name: str) -> bool:
-    """As against the MiB and percent that HAMi and Volcano also hand out."""
+    """Whether it counts devices, and not the MiB or percent of HAMi and Volcano."""
     return is_gpu_resource(name) and not name.startswith(_VGPU_AMOUNTS)
 
 
@@ -59,7 +59,9 @@ class Object(Part, frozen=True):
     @property
     def owner(self) -> OwnerReference:
         return max(
-            self.metadata.owner_references, key=lambda e: e.controller, default=OwnerReference()
+            self.metadata.owner_references,
+            key=lambda owner: owner.controller,
+            default=OwnerReference(),
         )
 
     def label(self, key: str) -> str:
@@ -81,11 +83,32 @@ class Condition(Part, frozen=True):
     status: str
 
 
+class Waiting(Part, frozen=True):
+    reason: str = ""
+
+
+class ContainerState(Part, frozen=True):
+    waiting: Waiting | None = None
+
+
+class ContainerStatus(Part, frozen=True):
+    name: str
+    restart_count: int = 0
+    state: ContainerState = field(default_factory=ContainerState)
+
+    @property
+    def keeps_crashing(self) -> bool:
+        """Whether it is in a crash loop. One restart can come of a config that arrived late."""
+        return self.state.waiting == Waiting("CrashLoopBackOff") and self.restart_count > 1
+
+
 class Status(Part, frozen=True):
     conditions: list[Condition] = []
     allocatable: dict[str, Any] = {}
     phase: str = ""
     start_time: datetime | None = None
+    container_statuses: list[ContainerStatus] = []
+    init_container_statuses: list[ContainerStatus] = []
 
     @property
     def ready(self) -> bool:
@@ -93,8 +116,8 @@ class Status(Part, frozen=True):
 
     @property
     def is_down(self) -> bool:
-        """As against one of which nothing is reported."""
-        return any(each.type == "Ready" for each in self.conditions) and not self.ready
+        """Whether it is reported as not Ready. No report at all is not that."""
+        return any(condition.type == "Ready" for condition in self.conditions) and not self.ready
 
 
 class NodeSpec(Part, frozen=True):
@@ -165,7 +188,13 @@ class Pod(Object, frozen=True):
 
     @property
     def requests(self) -> Counter[str]:
-        return sum((each.requests for each in self.spec.all_containers), Counter())
+        return sum((container.requests for container in self.spec.all_containers), Counter())
+
+    @property
+    def crashing_containers(self) -> list[str]:
+        statuses = self.status.init_container_statuses + self.status.container_statuses
+        is_ending = self.metadata.deletion_timestamp
+        return [status.name for status in statuses if status.keeps_crashing and not is_ending]
 
     @property
     def is_kai_fraction(self) -> bool:
@@ -173,13 +202,17 @@ class Pod(Object, frozen=True):
 
     @property
     def asks_to_see_gpus(self) -> bool:
-        variables = (variable for each in self.spec.all_containers for variable in each.env)
-        values = {each.value for each in variables if each.name == "NVIDIA_VISIBLE_DEVICES"}
+        variables = (
+            variable for container in self.spec.all_containers for variable in container.env
+        )
+        values = {
+            variable.value for variable in variables if variable.name == "NVIDIA_VISIBLE_DEVICES"
+        }
         return bool(values - {"", "none", "void"})
 
     @property
     def is_tied_to_node(self) -> bool:
-        """An evicted pod of a DaemonSet comes straight back, and a static one never goes."""
+        """Whether eviction is of no use: a DaemonSet's pod comes back, and a static one stays."""
         return self.owner.kind in ("DaemonSet", "Node")
 
 

@@ -1,13 +1,14 @@
 """One key of the NVIDIA device plugin's ConfigMap."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import msgspec
 import yaml
 
-from gputally.reconfigure import ControlError
+from gputally.reconfigure import config_yaml
+from gputally.reconfigure.errors import ChangeError
 
 LABEL = "nvidia.com/device-plugin.config"
 _METHODS = {"mps": "mps", "time-slicing": "timeSlicing"}  # the first wins if both are there
@@ -18,6 +19,26 @@ class PluginConfig(NamedTuple):
     method: str = "none"
     replicas: dict[str, int] = {}  # by resource name
     rename: bool = False
+
+
+class KeyRules(NamedTuple):
+    """How config-manager picks a key for a node without the label."""
+
+    default: str = ""
+    fallbacks: tuple[str, ...] = ("empty",)
+
+    def select(self, data: Mapping[str, str], label: str) -> str | None:
+        """The node's config; None if config-manager finds none, and so exits."""
+        if key := label or self.default:
+            return data.get(key)
+        for fallback in self.fallbacks if data else ():
+            if fallback == "named" and "default" in data:
+                return data["default"]
+            if fallback == "single" and len(data) == 1:
+                return next(iter(data.values()))
+            if fallback == "empty":
+                return ""
+        return None
 
 
 class _Replicated(msgspec.Struct):
@@ -32,14 +53,14 @@ class _Method(msgspec.Struct, rename="camel"):
 
 def _load(text: str) -> dict[str, Any]:
     try:
-        return msgspec.convert(yaml.safe_load(text) or {}, dict[str, Any])
-    except (yaml.YAMLError, msgspec.ValidationError, RecursionError) as error:
+        return msgspec.convert(config_yaml.load(text) or {}, dict[str, Any])
+    except (yaml.YAMLError, msgspec.ValidationError) as error:
         raise _unreadable(error) from error
 
 
-def _unreadable(error: Exception) -> ControlError:
+def _unreadable(error: Exception) -> ChangeError:
     reason = str(error).splitlines()[0]
-    return ControlError(f"its device plugin config cannot be read ({reason}); correct that key")
+    return ChangeError(f"its device plugin config cannot be read ({reason})", "correct that key")
 
 
 def parse(text: str) -> PluginConfig:
@@ -49,11 +70,18 @@ def parse(text: str) -> PluginConfig:
         for method, key in _METHODS.items():
             section = msgspec.convert((document.get("sharing") or {}).get(key) or {}, _Method)
             if section.resources:
-                replicas = {_qualified(each.name): each.replicas for each in section.resources}
+                replicas = {
+                    _qualified(resource.name): resource.replicas for resource in section.resources
+                }
                 return PluginConfig(strategy, method, replicas, section.rename_by_default)
     except (AttributeError, msgspec.ValidationError) as error:
         raise _unreadable(error) from error
     return PluginConfig(strategy)
+
+
+def is_same(first: str, second: str) -> bool:
+    version = {"version": "v1"}
+    return first == second or version | _load(first) == version | _load(second)
 
 
 def _qualified(resource: str) -> str:

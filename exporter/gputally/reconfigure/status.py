@@ -4,13 +4,15 @@ from typing import Literal, get_args
 
 from gputally.model import Record
 from gputally.model.text import as_text
-from gputally.reconfigure import ControlError, mig_config
+from gputally.reconfigure import mig_config
 from gputally.reconfigure.change import progress_of
-from gputally.reconfigure.cluster import NodeView, Survey
-from gputally.reconfigure.kube import ApiError
-from gputally.reconfigure.outcome import in_effect, mismatches
-from gputally.reconfigure.plan.planning import NO_PLUGIN
+from gputally.reconfigure.cluster import ClusterClient, NodeSelection
+from gputally.reconfigure.components import TITLES
+from gputally.reconfigure.default_install import NO_PLUGIN
+from gputally.reconfigure.errors import ChangeError
+from gputally.reconfigure.mismatches import mismatches
 from gputally.reconfigure.setups import setup_of
+from gputally.reconfigure.state import ClusterState, NodeView
 from gputally.sharing.reconfiguration import MIG_STATE_LABEL
 
 State = Literal["failed", "pending", "drift", "unmanaged", "ok"]  # the gravest first
@@ -30,34 +32,38 @@ class NodeStatus(Record, frozen=True):
     details: tuple[str, ...]
 
 
-def status_of(survey: Survey, view: NodeView) -> NodeStatus:
+async def read_statuses(cluster: ClusterClient, selection: NodeSelection) -> list[NodeStatus]:
+    state = await cluster.read_state(await cluster.select(selection))
+    return [status_of(state, view) for view in state.views.values()]
+
+
+def status_of(cluster: ClusterState, view: NodeView) -> NodeStatus:
     plugin = configured = effective = ""
     findings: list[tuple[State, str]] = []
     try:
-        plugin, effective = view.plugin.role, in_effect(view).summary
+        setup = setup_of(cluster, view)
+        plugin, effective = view.plugin.role, setup.in_effect().summary
         findings += _findings(view)
-        if view.plugin.assumed:
-            raise ControlError(NO_PLUGIN)
-        outcome = setup_of(survey, view).configured()
+        if view.plugin.is_placeholder:
+            raise ChangeError(NO_PLUGIN)
+        outcome = setup.configured()
         configured = outcome.summary
-        findings += (("drift", each) for each in mismatches(outcome, view))
-    except ApiError:
-        raise
-    except ControlError as error:
-        findings.append(
-            ("failed" if plugin and not view.plugin.assumed else "unmanaged", str(error))
-        )
+        findings += (("drift", text) for text in mismatches(outcome, view))
+    except ChangeError as error:
+        is_managed = plugin and not view.plugin.is_placeholder
+        findings.insert(0, ("failed" if is_managed else "unmanaged", str(error)))
     states = {state for state, _ in findings}
+    details = dict.fromkeys(text for _, text in findings)
     return NodeStatus(
         node=view.node.name,
-        state=next((each for each in get_args(State) if each in states), "ok"),
+        state=next((state for state in get_args(State) if state in states), "ok"),
         plugin=plugin,
         configured=configured,
-        in_effect=effective,
+        in_effect=effective or ("" if view.node.capacity else "no GPU offered"),
         capacity=view.node.capacity,
         cordoned=view.node.spec.unschedulable,
         agent=bool(view.cards),
-        details=tuple(as_text(text, 1000) for text in dict.fromkeys(t for _, t in findings)),
+        details=tuple(as_text(text, 1000) for text in details),
     )
 
 
@@ -80,4 +86,10 @@ def _findings(view: NodeView) -> list[tuple[State, str]]:
         found.append(("pending", f"{MIG_STATE_LABEL} is {state}"))
     elif mig_config.PAUSED in node.metadata.labels.values():
         found.append(("failed", f"mig-manager left components {mig_config.PAUSED}"))
+    found += (
+        ("failed", f"{TITLES[role]} keeps crashing; read the log of {pod.ref}, container {name}")
+        for role in TITLES
+        for pod in view.pods_of(role)
+        for name in pod.crashing_containers
+    )
     return found

@@ -7,15 +7,17 @@ from pathlib import Path
 import msgspec
 import yaml
 
-from gputally.files import InputError, load_yaml
-from gputally.reconfigure import ControlError
+from gputally.errors import InputError
+from gputally.files import load_yaml
+from gputally.reconfigure.errors import ChangeError
 from gputally.reconfigure.geometry import Layout
 
 MODES = ("exclusive", "time-slicing", "mps", "mig", "hami")
 STRATEGIES = ("none", "single", "mixed")
 HAMI_MODES = ("hami-core", "mig")
 FILE_VERSION = 1
-MAX_REPLICAS = 1000
+MAX_REPLICAS = 1_000_000  # some run one for each MiB
+MAX_SPLIT = 1000
 MAX_CARDS = 64
 MAX_SCALING = 100
 
@@ -28,7 +30,9 @@ _SETTINGS = {
 }
 _MOST_INSTANCES = 99  # far more than fit, so that the card's own rules can be shown
 _CARDS = re.compile(r"([0-9]{1,2})(?:-([0-9]{1,2}))?")
-_INSTANCES = re.compile(r"(?:([0-9]{1,2})\s*[x×*]\s*)?([0-9]g\.[0-9]{1,3}gb)([+.]me)?")
+_INSTANCES = re.compile(
+    r"(?:([0-9]{1,2})\s*[x×*]\s*)?([0-9]g\.[0-9]{1,3}gb)(?:[+.](me|me\.all|gfx)|(-me))?"
+)
 _NAME = re.compile(r"[A-Za-z0-9]([-\w.]{0,61}[A-Za-z0-9])?", re.ASCII)
 
 
@@ -61,41 +65,43 @@ class Target(_Section, frozen=True):
         target._check_combination()
         for name, value, least, most in (
             ("replicas", self.replicas, 2, MAX_REPLICAS),
-            ("split-count", self.split_count, 1, MAX_REPLICAS),
+            ("split-count", self.split_count, 1, MAX_SPLIT),
             ("memory-scaling", self.memory_scaling, 0.1, MAX_SCALING),
         ):
             if value is not None and not least <= value <= most:
-                raise InputError(f"{name} {value} is out of range; use {least} to {most}")
+                raise InputError(f"{name} {value} is out of range", f"use {least} to {most}")
         if self.mig_config and not _NAME.fullmatch(self.mig_config):
-            raise InputError(f"{self.mig_config!r} cannot name a MIG config; try all-balanced")
+            raise InputError(f"{self.mig_config!r} cannot name a MIG config", "try all-balanced")
         parse_layouts(self.layout)
         return target
 
     def _check_combination(self) -> None:
         if self.mode == "mps" and (self.layout or self.mig_config):
-            raise InputError("MPS cannot share MIG instances; time-slice them: mode mig, replicas")
+            raise InputError(
+                "MPS cannot share MIG instances", "time-slice them: mode mig, replicas"
+            )
         for name in sorted(set().union(*_SETTINGS.values()) - _SETTINGS[self.mode]):
             if getattr(self, name) != getattr(Target(self.mode), name):
                 setting = name.replace("_", "-")
-                raise InputError(f"{setting} does not go with mode {self.mode}; leave it out")
+                raise InputError(f"{setting} does not go with mode {self.mode}", "leave it out")
         if self.replicas is None and (self.rename or self.mode in ("time-slicing", "mps")):
             needy = "rename" if self.mode == "mig" else f"mode {self.mode}"
-            raise InputError(f"{needy} needs replicas; give 2 or more")
+            raise InputError(f"{needy} needs replicas", "give 2 or more")
         if self.mode == "mig" and bool(self.layout) == bool(self.mig_config):
-            raise InputError("mode mig needs a layout or a mig-config; give just one of them")
+            raise InputError("mode mig needs a layout or a mig-config", "give just one of them")
 
     def layouts(self, cards: int) -> tuple[Layout, ...]:
         """For each card. One that is not named stays whole, unless `all` is."""
         named = parse_layouts(self.layout)
         rest = named.pop(None, None)
-        if named and max(named, key=lambda each: each or 0) not in range(cards):
-            raise ControlError(f"the layout names a card that it lacks; it has 0 to {cards - 1}")
+        if named and max(named, key=lambda card: card or 0) not in range(cards):
+            raise ChangeError("the layout names a card that it lacks", f"it has 0 to {cards - 1}")
         return tuple(named.get(index, rest) for index in range(cards))
 
 
 def _one_of(name: str, value: str, choices: tuple[str, ...]) -> str:
     if value.strip().lower() not in choices:
-        raise InputError(f"{name} {value!r} is unknown; use one of {', '.join(choices)}")
+        raise InputError(f"{name} {value!r} is unknown", f"use one of {', '.join(choices)}")
     return value.strip().lower()
 
 
@@ -106,12 +112,12 @@ def parse_layouts(texts: tuple[str, ...]) -> dict[int | None, Layout]:
         cards, equals, instances = text.lower().rpartition("=")
         if not equals and len(texts) > 1:  # as when a YAML list was split at a layout's comma
             raise InputError(
-                f"layout {text!r} names no card; begin it like 0=, and quote one that has a comma"
+                f"layout {text!r} names no card", "begin it like 0=, and quote one that has a comma"
             )
         layout = _parse_instances(instances.strip(), text)
         for card in _parse_cards(cards.strip() if equals else "all", text):
             if card in layouts:
-                raise InputError(f"layout {text!r} names a card again; give each card one layout")
+                raise InputError(f"layout {text!r} names a card again", "give each card one layout")
             layouts[card] = layout
     return layouts
 
@@ -123,7 +129,7 @@ def _parse_cards(cards: str, text: str) -> list[int | None]:
     for part in cards.split(","):
         match = _CARDS.fullmatch(part.strip())
         if not match or not int(match[1]) <= int(match[2] or match[1]) < MAX_CARDS:
-            raise InputError(f"layout {text!r} names no card; begin it like 0=, 0-3= or all=")
+            raise InputError(f"layout {text!r} names no card", "begin it like 0=, 0-3= or all=")
         found += range(int(match[1]), int(match[2] or match[1]) + 1)
     return found
 
@@ -136,16 +142,20 @@ def _parse_instances(instances: str, text: str) -> Layout:
         match = _INSTANCES.fullmatch(part.strip())
         if not match or not int(match[1] or 1):
             raise InputError(
-                f"layout {text!r}: cannot read {part.strip()!r}; "
-                "write it like 0=2x2g.20gb,1x3g.40gb or 0=off"
+                f"layout {text!r}: cannot read {part.strip()!r}",
+                "write it like 0=2x2g.20gb,1x3g.40gb or 0=off",
             )
-        profiles += [match[2] + ("+me" if match[3] else "")] * int(match[1] or 1)
+        profiles += [match[2] + (f"+{match[3]}" if match[3] else match[4] or "")] * int(
+            match[1] or 1
+        )
         if len(profiles) > _MOST_INSTANCES:
-            raise InputError(f"layout {text[:80]!r} does not fit any card; ask for fewer instances")
+            raise InputError(
+                f"layout {text[:80]!r} does not fit any card", "ask for fewer instances"
+            )
     return tuple(sorted(profiles))
 
 
-class Wish(Target, frozen=True):
+class NodeTarget(Target, frozen=True):
     """A target and the nodes that it is for."""
 
     name: str = ""
@@ -156,25 +166,27 @@ class Wish(Target, frozen=True):
         return Target(**{key: getattr(self, key) for key in Target.__struct_fields__}).checked()
 
 
-class WishFile(_Section, frozen=True):
-    nodes: tuple[Wish, ...]
+class TargetFile(_Section, frozen=True):
+    nodes: tuple[NodeTarget, ...]
     version: int = FILE_VERSION
 
 
-def load_wishes(path: Path) -> tuple[Wish, ...]:
-    file = load_yaml(path, WishFile)
+def load_targets(path: Path) -> tuple[NodeTarget, ...]:
+    file = load_yaml(path, TargetFile)
     if file.version != FILE_VERSION:
-        raise InputError(f"{path}: has version {file.version}; this release reads {FILE_VERSION}")
-    for number, wish in enumerate(file.nodes):
+        raise InputError(
+            f"{path}: has version {file.version}", f"this release reads {FILE_VERSION}"
+        )
+    for number, entry in enumerate(file.nodes):
         try:
-            if bool(wish.name.strip()) == bool(wish.selector.strip()):
-                raise InputError("needs a name or a selector; give just one of them")
-            _ = wish.target
+            if bool(entry.name.strip()) == bool(entry.selector.strip()):
+                raise InputError("needs a name or a selector", "give just one of them")
+            _ = entry.target
         except InputError as error:
-            raise InputError(f"{path}: nodes[{number}]: {error}") from error
+            raise InputError(f"{path}: nodes[{number}]: {error.message}", error.fix) from error
     return file.nodes
 
 
-def dump_wishes(wishes: Iterable[Wish]) -> str:
-    nodes = [{"name": each.name} | msgspec.to_builtins(each) for each in wishes]
+def dump_targets(targets: Iterable[NodeTarget]) -> str:
+    nodes = [{"name": target.name} | msgspec.to_builtins(target) for target in targets]
     return yaml.safe_dump({"version": FILE_VERSION, "nodes": nodes}, sort_keys=False)

@@ -11,7 +11,7 @@ from gputally.model.text import as_text
 from gputally.reconfigure.apply.run import Result
 from gputally.reconfigure.plan import manifests, steps
 from gputally.reconfigure.plan.manifests import Revision
-from gputally.reconfigure.plan.plans import Plan
+from gputally.reconfigure.plan.plans import ManualWiring, Plan
 from gputally.reconfigure.status import NodeStatus
 
 _DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
@@ -39,7 +39,7 @@ class Page:
             break_long_words=False,
             break_on_hyphens=False,
         )
-        return [Text(each, style) for each in lines]
+        return [Text(line, style) for line in lines]
 
     def rows(self, title: str, texts: Iterable[str], style: str = "") -> Iterator[Text]:
         for number, text in enumerate(texts):
@@ -67,10 +67,10 @@ class Page:
 
     def plans(self, plans: Sequence[Plan], revisions: Sequence[Revision]) -> None:
         diffs = (
-            [Text(as_text(line, 4000), _DIFF_STYLES.get(line[:1], "")) for line in each.diff()]
-            for each in revisions
+            [Text(as_text(line, 4000), _DIFF_STYLES.get(line[:1], "")) for line in revision.diff()]
+            for revision in revisions
         )
-        made = (self._plan(each) for each in plans if not each.refusal)
+        made = (self._plan(plan) for plan in plans if not plan.refusal)
         self.print(*made, *diffs, [] if plans else [Text("The file names no node.")])
 
     def _plan(self, plan: Plan) -> Iterator[Text]:
@@ -102,5 +102,20 @@ def _capacity(capacity: dict[str, int] | None) -> list[str]:
     return [f"{name}: {count}" for name, count in (capacity or {}).items()]
 
 
-def manifest_text(revisions: Sequence[Revision]) -> str:
-    return _GITOPS + manifests.dump(*(each.after for each in revisions)) if revisions else ""
+def manifest_text(revisions: Sequence[Revision], manual: Iterable[ManualWiring]) -> str:
+    last = "".join(
+        f"# The plugin reads no ConfigMap yet. Afterwards:\n#   {as_text(wiring.mounting, 1000)}\n"
+        for wiring in manual
+    )
+    documents = manifests.dump(*(revision.after for revision in revisions))
+    return _GITOPS + last + documents if revisions else ""
+
+
+def manual_steps(wiring: ManualWiring) -> list[str]:
+    """With each command on a line of its own, so that it can be pasted."""
+    steps = (as_text(step, 1000) for step in (wiring.create, wiring.mounting) if step)
+    return [
+        f"Error: {wiring.cause}. Do this once, and then run this command again:",
+        *(f"  {step}" for step in steps),
+        "The plugin then restarts on every node, and offers what it does now.",
+    ]

@@ -4,6 +4,7 @@ The hold is a counter that the run keeps raising. Another run watches the counte
 own leader election does, so no two clocks need agree.
 """
 
+import asyncio
 import contextlib
 import getpass
 import itertools
@@ -18,11 +19,11 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from gputally.clients.kubernetes import ApiError
 from gputally.model.text import as_text
-from gputally.reconfigure import ControlError
 from gputally.reconfigure.change import ANNOTATION, Progress, progress_of
-from gputally.reconfigure.cluster import Cluster
-from gputally.reconfigure.kube import ApiError
+from gputally.reconfigure.cluster import ClusterClient
+from gputally.reconfigure.errors import ChangeError
 from gputally.reconfigure.objects import Node
 
 EVENT_NAMESPACE = "default"  # where the events of objects without a namespace go
@@ -32,9 +33,9 @@ EVENT_NAMESPACE = "default"  # where the events of objects without a namespace g
 class Timing:
     """In seconds."""
 
-    poll: float
-    step: float
-    drain: float
+    poll: float = 2
+    step: float = 600
+    drain: float = 3600
 
     @property
     def beat(self) -> float:
@@ -45,45 +46,49 @@ class Timing:
         return 3 * self.beat
 
 
-class HeldError(ControlError):
+class HeldError(ChangeError):
     """Another run has the node, so this one must not touch it, not even to roll back."""
+
+    code = "held"
 
 
 class Journal:
     def __init__(
-        self, cluster: Cluster, node: Node, timing: Timing, say: Callable[[str], None]
+        self, cluster: ClusterClient, node: Node, timing: Timing, say: Callable[[str], None]
     ) -> None:
         self._cluster, self._node, self._timing, self._say = cluster, node, timing, say
         self._holder = f"{_user()}@{socket.gethostname()} (run {secrets.token_hex(3)})"
         self._written_at, self._beats = 0.0, itertools.count(1)
 
-    def take(self, found: Progress | None, progress: Progress) -> None:
+    async def take(self, found: Progress | None, progress: Progress) -> None:
         """Replace `found`, once its run is seen to be over."""
         deadline = time.monotonic() + (found.lease_seconds if found and found.holder else 0)
         if found and found.holder:
             self._say(f"seeing whether {as_text(found.holder)} is still at work")
-        while time.monotonic() < deadline and progress_of(self._read()) == found:
-            time.sleep(self._timing.poll)
+        while time.monotonic() < deadline:
+            if progress_of(await self._read()) != found:
+                break
+            await asyncio.sleep(self._timing.poll)
         self.progress = replace(progress, holder=self._holder, lease_seconds=self._timing.lease)
-        self._write(self.progress, lambda present: present == found, {}, {})
+        await self._write(self.progress, lambda present: present == found, {}, {})
 
-    def record(
+    async def record(
         self,
         labels: Mapping[str, str | None] = {},
         unschedulable: bool | None = None,
         **changes: Any,
     ) -> None:
-        """One patch, so that the record and the node never disagree."""
+        """Writes the progress, labels and cordon in one patch, so that they never disagree."""
         progress = replace(self.progress, beat=next(self._beats), **changes)
         spec = {"unschedulable": True} if unschedulable else {}
-        self._write(progress, self._is_ours, labels, spec)
+        await self._write(progress, self._is_ours, labels, spec)
         self.progress = progress
 
-    def renew(self) -> None:
+    async def renew(self) -> None:
         if time.monotonic() - self._written_at > self._timing.beat:
-            self.record()
+            await self.record()
 
-    def release(self, progress: Progress | None, *, uncordon: bool = False) -> None:
+    async def release(self, progress: Progress | None, *, uncordon: bool = False) -> None:
         left = progress and replace(
             progress,
             holder="",
@@ -91,15 +96,15 @@ class Journal:
             lease_seconds=0,
             cordoned=progress.cordoned and not uncordon,
         )
-        self._write(left, self._is_ours, {}, {"unschedulable": None} if uncordon else {})
+        await self._write(left, self._is_ours, {}, {"unschedulable": None} if uncordon else {})
 
     def _is_ours(self, present: Progress | None) -> bool:
         return bool(present and present.holder == self._holder)
 
-    def _read(self) -> Node:
-        return self._cluster.node(self._node.name)
+    async def _read(self) -> Node:
+        return await self._cluster.node(self._node.name)
 
-    def _write(
+    async def _write(
         self,
         progress: Progress | None,
         may_replace: Callable[[Progress | None], bool],
@@ -108,13 +113,13 @@ class Journal:
     ) -> None:
         text = progress and msgspec.json.encode(progress).decode()
         while True:
-            node = self._read()
+            node = await self._read()
             present = progress_of(node)
             if present == progress:  # a write can arrive though its answer is lost
                 break
             if not may_replace(present):
                 holder = as_text(present.holder) if present and present.holder else "another run"
-                raise HeldError(f"{holder} is changing it; wait for that to end")
+                raise HeldError(f"{holder} is changing it", "wait for that to end")
             metadata = {
                 "resourceVersion": node.metadata.resource_version,
                 "annotations": {ANNOTATION: text},
@@ -122,15 +127,15 @@ class Journal:
             }
             try:
                 path = f"/api/v1/nodes/{node.name}"
-                self._cluster.api.send("PATCH", path, {"metadata": metadata, "spec": spec})
+                await self._cluster.api.patch(path, {"metadata": metadata, "spec": spec})
                 break
             except ApiError as error:
-                if error.status != 409:
+                if error.code != "conflict":
                     raise
         self._written_at = time.monotonic()
 
-    def event(self, reason: str, message: str, *, warning: bool = False) -> None:
-        """For the user, and for kubectl describe node. Losing one is no cause to stop halfway."""
+    async def event(self, reason: str, message: str, *, warning: bool = False) -> None:
+        """Tells the user, and kubectl describe node. Losing an event is no cause to stop."""
         self._say(message)
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
         node = {"kind": "Node", "name": self._node.name, "uid": self._node.metadata.uid}
@@ -147,7 +152,7 @@ class Journal:
         }
         with contextlib.suppress(ApiError):
             path = f"/api/v1/namespaces/{EVENT_NAMESPACE}/events"
-            self._cluster.api.send("POST", path, event, once=True)
+            await self._cluster.api.create(path, event, once=True)
 
 
 def _user() -> str:

@@ -1,12 +1,14 @@
 """Finding missing rights before the first write, and not halfway through a change."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from gputally.reconfigure.apply.journal import EVENT_NAMESPACE
-from gputally.reconfigure.cluster import Survey
+from gputally.reconfigure.cluster import ClusterClient
 from gputally.reconfigure.plan import steps
 from gputally.reconfigure.plan.plans import Plan
+from gputally.reconfigure.plan.proposal import Proposal
+from gputally.reconfigure.state import ClusterState
 
 _REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 
@@ -25,31 +27,35 @@ class Right(NamedTuple):
         return " ".join(filter(None, (self.verb, resource, self.name, where)))
 
 
-def missing_rights(survey: Survey, plans: Iterable[Plan], evict: bool) -> list[Right]:
-    def is_allowed(right: Right) -> bool:
+async def missing_rights(cluster: ClusterClient, proposal: Proposal, evict: bool) -> list[Right]:
+    async def is_allowed(right: Right) -> bool:
         review = {"spec": {"resourceAttributes": right._asdict()}}
-        api = survey.cluster.api
-        answer = api.decode(api.send("POST", _REVIEWS, review), dict[str, Any])
+        answer = cluster.api.decode(await cluster.api.create(_REVIEWS, review), dict[str, Any])
         return bool(answer.get("status", {}).get("allowed"))
 
-    needed = {each for plan in plans if plan.has_work for each in _needed(survey, plan, evict)}
-    return [each for each in sorted(needed) if not is_allowed(each)]
+    state, plans = proposal
+    needed = {right for plan in plans if plan.has_work for right in _needed(state, plan, evict)}
+    return [right for right in sorted(needed) if not await is_allowed(right)]
 
 
-def _needed(survey: Survey, plan: Plan, evict: bool) -> Iterator[Right]:
+def _needed(state: ClusterState, plan: Plan, evict: bool) -> Iterator[Right]:
     yield Right("get", "nodes", name=plan.name)
     yield Right("patch", "nodes", name=plan.name)
     yield Right("create", "events", EVENT_NAMESPACE)
-    edited = [each.config_map for each in plan.edits]
-    edited += (each.config_map for each in plan.steps if each.kind == "vgpu" and each.config_map)
+    edited = [edit.config_map for edit in plan.edits]
+    edited += (step.config_map for step in plan.steps if step.kind == "vgpu" and step.config_map)
     for ref in edited:
-        if not survey.config_map(ref):
+        if ref not in state.config_maps:
             yield Right("create", "configmaps", ref.namespace)
         yield Right("patch", "configmaps", *ref)
     for wiring in plan.wirings:
         yield Right("patch", "clusterpolicies", name=wiring.policy.name, group="nvidia.com")
-    roles = {role for each in plan.steps for role in steps.ROLES[each.kind]}
-    for namespace in {e.namespace for e in plan.view.components.values() if e.role in roles}:
+    roles = {role for step in plan.steps for role in steps.ROLES[step.kind]}
+    for namespace in {
+        component.namespace
+        for component in plan.view.components.values()
+        if component.role in roles
+    }:
         yield Right("delete", "pods", namespace)
         yield Right("get", "pods", namespace, subresource="log")
     for blocker in plan.blockers if evict else ():

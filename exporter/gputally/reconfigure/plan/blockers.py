@@ -1,26 +1,39 @@
 """What stands in the way of a change."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
+from gputally.model import MIB
+from gputally.model.snapshot import CardUsage
 from gputally.model.text import as_text
-from gputally.reconfigure.cluster import NodeView
-from gputally.reconfigure.objects import Node, Pod, counts_devices, is_gpu_resource
+from gputally.reconfigure.objects import Pod, counts_devices, is_gpu_resource
 from gputally.reconfigure.outcome import Outcome
+from gputally.reconfigure.state import NodeView
+
+# More than the driver itself uses of an idle card and of each idle instance.
+_IDLE_BYTES, _IDLE_INSTANCE_BYTES = 128 * MIB, 40 * MIB
 
 
 class Blocker(NamedTuple):
     name: str
     reason: str
     pod: Pod | None = None  # one that --evict may take away
+    may_end_with_pods: bool = False  # nobody knows whose it is
 
     def __str__(self) -> str:
         return f"{self.name} {self.reason}"
 
 
 def blockers(view: NodeView, original: Outcome, needs_idle_cards: bool) -> list[Blocker]:
-    using = {each.uid: card.gpu for card in view.cards for each in card.containers}
-    found = []
+    unseen = list(_unseen_use(view))
+    sees_processes = bool(view.cards) and not unseen and not view.blind_spots
+    return [*_pods(view, original, sees_processes), *_processes(view, needs_idle_cards), *unseen]
+
+
+def _pods(view: NodeView, original: Outcome, sees_processes: bool) -> Iterator[Blocker]:
+    using = {
+        container.uid: card.gpu for card in view.readable_cards for container in card.containers
+    }
     for pod in view.pods:
         held = [
             f"{count} {name}"
@@ -33,7 +46,7 @@ def blockers(view: NodeView, original: Outcome, needs_idle_cards: bool) -> list[
             reason = f"holds {', '.join(held) or 'a fraction of a GPU'}"
         elif pod.metadata.uid in using:
             reason = f"uses card {using[pod.metadata.uid]}"
-        elif not view.cards and pod.asks_to_see_gpus and not pod.is_tied_to_node:
+        elif not sees_processes and pod.asks_to_see_gpus and not pod.is_tied_to_node:
             reason = "may use a card through NVIDIA_VISIBLE_DEVICES"
         else:
             continue
@@ -41,44 +54,68 @@ def blockers(view: NodeView, original: Outcome, needs_idle_cards: bool) -> list[
             reason += ", and cannot be evicted: take it off the node"
         elif not pod.owner.kind:
             reason += ", and has no controller to start it again"
-        found.append(Blocker(f"pod {pod.ref}", reason, None if pod.is_tied_to_node else pod))
-    return found + _processes(view, needs_idle_cards)
+        yield Blocker(f"pod {pod.ref}", reason, None if pod.is_tied_to_node else pod)
 
 
-def _processes(view: NodeView, on_the_host: bool) -> list[Blocker]:
+def _processes(view: NodeView, on_the_host: bool) -> Iterator[Blocker]:
     """Those that no listed pod accounts for."""
-    uids = {each.metadata.uid for each in view.pods}
-    found: list[Blocker] = []
-    for card in view.cards:
-        hosts = [each for each in card.others if each.owner == "host" and on_the_host]
-        leftovers = [each for each in card.containers if each.uid not in uids]
-        for kind, processes in (
-            *(("host process", each.processes) for each in hosts),
-            *(("leftover process", each.processes or ()) for each in leftovers),
-        ):
-            found += (
-                Blocker(f"{kind} {each.pid} ({as_text(each.name)})", f"uses card {card.gpu}")
-                for each in processes
+    uids = {pod.metadata.uid for pod in view.pods}
+    for card in view.readable_cards:
+        groups = [
+            ("leftover process", container.processes or ())
+            for container in card.containers
+            if container.uid not in uids
+        ]
+        for other in card.others:
+            if other.owner == "host" and on_the_host:
+                groups.append(("host process", other.processes))
+            elif other.owner == "unexplained":
+                groups.append(("unidentified process", other.processes))
+        for kind, processes in groups:
+            for process in processes:
+                name = f"{kind} {process.pid} ({as_text(process.name)})"
+                is_unknown = kind == "unidentified process"
+                yield Blocker(name, f"uses card {card.gpu}", may_end_with_pods=is_unknown)
+
+
+def _unseen_use(view: NodeView) -> Iterator[Blocker]:
+    """Cards on which something may run that the agent cannot list."""
+    for card in view.readable_cards:
+        if (unlisted := _unlisted_bytes(card)) is not None:
+            reason = (
+                f"has {unlisted / 2**30:.1f} GiB in use by processes that the agent cannot list"
             )
-    return found
+        elif card.memory_used_bytes is None and not card.others:
+            reason = "may be in use: the agent sees neither its processes nor its memory"
+        else:
+            continue
+        yield Blocker(f"card {card.gpu}", reason, may_end_with_pods=True)
+
+
+def _unlisted_bytes(card: CardUsage) -> int | None:
+    unlisted = sum(
+        (other.memory_used_bytes or 0)
+        - sum(process.memory_used_bytes or 0 for process in other.processes)
+        for other in card.others
+        if other.owner == "unexplained"
+    )
+    return unlisted if unlisted > _IDLE_BYTES + len(card.instances) * _IDLE_INSTANCE_BYTES else None
 
 
 def stranded(
-    view: NodeView, wanted: Outcome, pending: Iterable[Pod], others: Iterable[Node]
+    view: NodeView, wanted: Outcome, pending: Iterable[Pod], offered: Collection[str]
 ) -> list[str]:
-    """The pods that ask for a resource which the node would stop offering."""
+    """The pods that ask for a resource which the node would stop offering.
+
+    `offered` holds the resources of all nodes, once every change is made.
+    """
     if wanted.capacity is None:
         return []
     vanishing = view.node.capacity.keys() - wanted.capacity.keys()
-    elsewhere = {name for each in others for name in each.capacity}
     return [
-        f"{'pod' if pod.spec.node_name else 'pending pod'} {pod.ref} asks for {name}, "
-        + (
-            "which only other nodes would offer"
-            if name in elsewhere
-            else "which no node would offer"
-        )
+        f"{'pod' if pod.spec.node_name else 'pending pod'} {pod.ref} asks for {name}, which "
+        + ("only other nodes would offer" if name in offered else "no node would offer")
         for pod in (*view.pods, *pending)
         for name in filter(counts_devices, pod.requests)
-        if name in vanishing and (pod.spec.node_name or name not in elsewhere)
+        if name in vanishing and (pod.spec.node_name or name not in offered)
     ]

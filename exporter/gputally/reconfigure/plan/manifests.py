@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from gputally.reconfigure.cluster import Survey
 from gputally.reconfigure.objects import Ref
 from gputally.reconfigure.plan import steps
-from gputally.reconfigure.plan.plans import Edit, Plan
+from gputally.reconfigure.plan.plans import Edit, Plan, edited
+from gputally.reconfigure.state import ClusterState
 
 Manifest = dict[str, Any]
 
@@ -28,48 +28,44 @@ class Revision(NamedTuple):
         return list(difflib.unified_diff(before, after, old_title, self.title, lineterm=""))
 
 
-def revisions(survey: Survey, plans: Sequence[Plan]) -> list[Revision]:
+def revisions(state: ClusterState, plans: Sequence[Plan]) -> list[Revision]:
     """In the order in which they must be applied."""
     edits = [edit for plan in plans for edit in plan.edits]
     for plan in plans:
-        edits += (steps.vgpu_edit(plan.name, e) for e in plan.steps if e.kind == "vgpu")
-    found = [*_config_maps(survey, edits), *_policy(plans), *map(_node, plans)]
-    return [each for each in found if each.before != each.after]
+        edits += (steps.vgpu_edit(plan.name, step) for step in plan.steps if step.kind == "vgpu")
+    found = [*_config_maps(state, edits), *_policy(plans), *map(_node, plans)]
+    return [revision for revision in found if revision.before != revision.after]
 
 
 def _manifest(api_version: str, kind: str, metadata: Manifest, **rest: Any) -> Manifest:
     return {"apiVersion": api_version, "kind": kind, "metadata": metadata, **rest}
 
 
-def _config_maps(survey: Survey, edits: Iterable[Edit]) -> list[Revision]:
-    drafts: dict[Ref, dict[str, str]] = {}
-    for ref, applied_to in edits:
-        drafts[ref] = applied_to(drafts.get(ref) or survey.data(ref))
-
+def _config_maps(state: ClusterState, edits: Iterable[Edit]) -> list[Revision]:
     def manifest(ref: Ref, data: dict[str, str]) -> Manifest:
         return _manifest("v1", "ConfigMap", ref._asdict(), data=dict(sorted(data.items())))
 
     return [
         Revision(
             f"ConfigMap {ref}",
-            manifest(ref, survey.data(ref)) if survey.config_map(ref) else None,
+            manifest(ref, state.data(ref)) if ref in state.config_maps else None,
             manifest(ref, data),
         )
-        for ref, data in drafts.items()
+        for ref, data in edited(state, edits).items()
     ]
 
 
 def _policy(plans: Iterable[Plan]) -> list[Revision]:
-    wirings = [each for plan in plans for each in plan.wirings]
+    wirings = [wiring for plan in plans for wiring in plan.wirings]
     if not wirings:
         return []
     policy = wirings[0].policy
     before: Manifest = {}
     after: Manifest = {}
-    for each in wirings:
-        name = policy.setting(each.section, "config", "name")
-        before[each.section] = {"config": {"name": name}}
-        after |= each.patch["spec"]
+    for wiring in wirings:
+        name = policy.setting(wiring.section, "config", "name")
+        before[wiring.section] = {"config": {"name": name}}
+        after |= wiring.patch["spec"]
     old, new = (
         _manifest("nvidia.com/v1", "ClusterPolicy", {"name": policy.name}, spec=spec)
         for spec in (before, after)
@@ -78,11 +74,13 @@ def _policy(plans: Iterable[Plan]) -> list[Revision]:
 
 
 def _node(plan: Plan) -> Revision:
-    after = {steps.LABELS[e.kind]: e.after for e in plan.steps if e.kind != "vgpu"}
+    after = {steps.LABELS[step.kind]: step.after for step in plan.steps if step.kind != "vgpu"}
     before = {key: plan.view.node.label(key) for key in after}
     old, new = (
-        _manifest("v1", "Node", {"name": plan.name, "labels": {k: v for k, v in each.items() if v}})
-        for each in (before, after)
+        _manifest(
+            "v1", "Node", {"name": plan.name, "labels": {k: v for k, v in labels.items() if v}}
+        )
+        for labels in (before, after)
     )
     return Revision(f"Node {plan.name}", old, new)
 

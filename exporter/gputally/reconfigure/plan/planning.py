@@ -1,111 +1,109 @@
-"""Choosing the nodes, and making a plan for each."""
+"""Making a plan for each node."""
 
-import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Mapping
 
-from gputally.files import InputError
 from gputally.model.text import as_text
-from gputally.reconfigure import ControlError, mig_config
+from gputally.reconfigure import mig_config
 from gputally.reconfigure.change import Change, progress_of
-from gputally.reconfigure.cluster import Cluster, NodeView, Survey, has_gpus
 from gputally.reconfigure.components import TITLES
+from gputally.reconfigure.default_install import NO_PLUGIN
+from gputally.reconfigure.errors import ChangeError
 from gputally.reconfigure.geometry import is_sliced
-from gputally.reconfigure.kube import ApiError
-from gputally.reconfigure.objects import Node
-from gputally.reconfigure.outcome import Outcome, in_effect, mismatches
+from gputally.reconfigure.mismatches import mismatches
+from gputally.reconfigure.nvidia_setup import NvidiaSetup
+from gputally.reconfigure.outcome import Outcome
 from gputally.reconfigure.plan.blockers import blockers, stranded
+from gputally.reconfigure.plan.bystanders import check_bystanders
 from gputally.reconfigure.plan.nvidia import NvidiaPlanner
 from gputally.reconfigure.plan.plans import Plan
 from gputally.reconfigure.plan.steps import check_defined, present_value
 from gputally.reconfigure.plan.vgpu import vgpu_steps
-from gputally.reconfigure.setups import NvidiaSetup, VgpuSetup, setup_of
-from gputally.reconfigure.target import Target, Wish
+from gputally.reconfigure.setups import Setup, setup_of
+from gputally.reconfigure.state import ClusterState, NodeView
+from gputally.reconfigure.target import Target
 from gputally.sharing.reconfiguration import MIG_STATE_LABEL
 
-NO_PLUGIN = "no DaemonSet of NVIDIA's, HAMi's or Volcano's device plugin was found"
 _UPGRADE_STATE = "nvidia.com/gpu-driver-upgrade-state"
 _TO_HAMI = (
-    "it is under NVIDIA's device plugin, and moving it to HAMi's or Volcano's is left to you: "
     "(1) apply mode exclusive; (2) drain it; (3) set its labels "
     "nvidia.com/gpu.deploy.device-plugin and nvidia.com/gpu.deploy.mig-manager to false; "
     "(4) give it the label that the other plugin selects, gpu=on for HAMi; "
     "(5) uncordon it, and apply mode hami"
 )
 _FROM_HAMI = (
-    "it is under {}, and moving it to NVIDIA's is left to you: (1) apply mode hami with hami-core; "
+    "(1) apply mode hami with hami-core; "
     "(2) drain it; (3) remove the label that its plugin selects, gpu=on for HAMi, and that "
     "plugin's node annotations; (4) label it nvidia.com/gpu.deploy.device-plugin=true; "
     "(5) uncordon it, and apply this mode"
 )
 
 
-def select(cluster: Cluster, names: Iterable[str], selector: str) -> list[Node]:
-    """The named nodes, or the GPU nodes that match."""
-    if nodes := [cluster.node(each) for each in dict.fromkeys(names)]:
-        return nodes
-    nodes = list(filter(has_gpus, cluster.nodes(selector)))
-    if selector and not nodes:
-        raise InputError(f"no GPU node matches {selector!r}; see kubectl get nodes --show-labels")
-    return nodes
+def make_plans(
+    state: ClusterState, targets: Mapping[str, Target | None], also_named: Collection[str] = ()
+) -> list[Plan]:
+    """A plan for each node, where a target of None asks for a rollback.
 
-
-def plan_wishes(survey: Survey, wishes: Sequence[Wish]) -> list[Plan]:
-    nodes: dict[str, Node] = {}
-    targets: dict[str, Target] = {}
-    for wish in wishes:
-        for node in select(survey.cluster, wish.name.split(), wish.selector):
-            nodes[node.name] = node
-            if targets.setdefault(node.name, wish.target) != wish.target:
-                raise InputError(f"two entries ask different things of {node.name}; keep one")
-    return plan_nodes(survey, [(nodes[name], target) for name, target in targets.items()])
-
-
-def plan_nodes(survey: Survey, asked: Sequence[tuple[Node, Target | None]]) -> list[Plan]:
-    """A target of None asks for a rollback."""
-    views = survey.views([node for node, _ in asked])
-    plans = [Plan(view, target) for view, (_, target) in zip(views, asked, strict=True)]
+    `also_named` are the other nodes of the same request, which get their plans at another time.
+    """
+    plans = _drafts(state, targets)
+    writers = [plan for plan in plans if plan.edits]
+    try:
+        check_bystanders(state, writers, {*targets, *also_named})
+    except ChangeError as error:
+        for plan in writers:
+            plan.refuse(error)
+    capacities = {node.name: node.capacity for node in state.nodes}
     for plan in plans:
-        with _noting_refusal(plan):
-            _fill(survey, plan)
-    changing = {each.name for each in plans if each.change}
+        if plan.change and plan.after and plan.after.capacity is not None:
+            capacities[plan.name] = plan.after.capacity
+    offered = {resource for capacity in capacities.values() for resource in capacity}
     for plan in plans:
-        if plan.change and plan.after:
-            change = plan.change
+        if (change := plan.change) and plan.after:
             plan.blockers = blockers(plan.view, change.original[0], change.needs_idle_cards)
-            others = (each for each in survey.nodes if each.name not in changing)
-            plan.stranded = stranded(plan.view, plan.after, survey.pending, others)
+            if any(blocker.may_end_with_pods for blocker in plan.blockers):
+                plan.notes.append(
+                    "apply waits for what the agent cannot identify; --no-agent does not"
+                )
+            plan.stranded = stranded(plan.view, plan.after, state.pending, offered)
     return plans
 
 
-@contextlib.contextmanager
-def _noting_refusal(plan: Plan) -> Iterator[None]:
-    try:
-        yield
-    except ApiError:
-        raise
-    except ControlError as error:
-        plan.refusal, plan.change, plan.edits, plan.wirings = str(error), None, [], []
-        plan.notes.clear()
+def needs_whole_fleet(state: ClusterState, targets: Mapping[str, Target | None]) -> bool:
+    """Whether `make_plans` needs a view of every GPU node, as a cluster-wide change does."""
+    if all(node.name in state.views for node in state.nodes):
+        return False
+    return any(plan.wirings or plan.manual_wiring for plan in _drafts(state, targets))
 
 
-def _fill(survey: Survey, plan: Plan) -> None:
+def _drafts(state: ClusterState, targets: Mapping[str, Target | None]) -> list[Plan]:
+    plans = [Plan(state.views[name], target) for name, target in targets.items()]
+    for plan in plans:
+        try:
+            _fill(state, plan)
+        except ChangeError as error:
+            plan.refuse(error)
+    return plans
+
+
+def _fill(state: ClusterState, plan: Plan) -> None:
     view = plan.view
     plan.progress = progress = progress_of(view.node)
-    plan.before = in_effect(view)
+    setup = setup_of(state, view)
+    plan.before = setup.in_effect()
     if progress and progress.is_open:
         whose = f"{as_text(progress.holder)} has" if progress.holder else "an interrupted run left"
         plan.notes.append(f"{whose} it {progress.phase}; only a run that has died is taken over")
     if plan.target is None:
-        _plan_rollback(survey, plan)
+        _plan_rollback(state, plan)
     elif progress and plan.resumes:
         if progress.change.target != plan.target:
-            raise ControlError(
-                f"its change to {as_text(progress.change.wanted.summary)} is unfinished; "
-                "run that apply again, or gputally sharing rollback"
+            raise ChangeError(
+                f"its change to {as_text(progress.change.wanted.summary)} is unfinished",
+                "run that apply again, or gputally sharing rollback",
             )
         plan.change = progress.change
     else:
-        _plan_change(setup_of(survey, view), plan.target, plan)
+        _plan_change(setup, plan.target, plan)
     if plan.change:
         plan.after = plan.change.original[-1] if plan.undoes else plan.change.wanted
         if not plan.resumes:
@@ -115,43 +113,48 @@ def _fill(survey: Survey, plan: Plan) -> None:
                 f"no agent is heard ({view.agent_problem}), so this plan rests on node labels "
                 "and pod specs: host processes and the real instances are not seen"
             )
-        if view.plugin.assumed:
+        plan.notes += (
+            f"the agent may not see all: {as_text(text, 500)}" for text in view.blind_spots
+        )
+        if view.plugin.is_placeholder:
             plan.notes.append(f"{NO_PLUGIN}, so a default install is assumed; apply needs one")
 
 
-def _plan_change(setup: NvidiaSetup | VgpuSetup, target: Target, plan: Plan) -> None:
+def _plan_change(setup: Setup, target: Target, plan: Plan) -> None:
     view = setup.view
     if isinstance(setup, NvidiaSetup):
         if target.mode == "hami":
-            raise ControlError(_TO_HAMI)
+            raise ChangeError(_left_to_you(view, "HAMi's or Volcano's"), _TO_HAMI)
         _check_manager_idle(view)
         wanted, steps = NvidiaPlanner(setup, target, plan).steps()
     else:
         if target.mode != "hami":
-            raise ControlError(_FROM_HAMI.format(TITLES[view.plugin.role]))
+            raise ChangeError(_left_to_you(view, "NVIDIA's"), _FROM_HAMI)
         wanted, steps = vgpu_steps(setup, target, plan)
     plan.after = wanted
     if not steps:
         return
     original = _originals(setup)
-    resets = any(each.is_mps or each.hami_mode == "mig" for each in (wanted, *original))
-    resets |= any(each.kind == "mig" for each in steps)
+    resets = any(outcome.is_mps or outcome.hami_mode == "mig" for outcome in (wanted, *original))
+    resets |= any(step.kind == "mig" for step in steps)
     resets |= bool(wanted.hami_mode) and is_sliced(view.real_layouts or ())
     plan.change = Change(target, tuple(steps), wanted, original, resets, view.has_agent)
 
 
-def _originals(setup: NvidiaSetup | VgpuSetup) -> tuple[Outcome, ...]:
-    found = in_effect(setup.view)
+def _left_to_you(view: NodeView, plugin: str) -> str:
+    return f"it is under {TITLES[view.plugin.role]}, and moving it to {plugin} is left to you"
+
+
+def _originals(setup: Setup) -> tuple[Outcome, ...]:
+    found = setup.in_effect()
     try:
         configured = setup.configured()
-    except ApiError:
-        raise
-    except ControlError:
+    except ChangeError:
         return (found,)
     return (found, configured) if mismatches(configured, setup.view) else (configured,)
 
 
-def _plan_rollback(survey: Survey, plan: Plan) -> None:
+def _plan_rollback(state: ClusterState, plan: Plan) -> None:
     progress = plan.progress
     if progress and progress.phase == "draining":
         if not progress.to_roll_back:
@@ -159,14 +162,14 @@ def _plan_rollback(survey: Survey, plan: Plan) -> None:
             return
         progress = progress.previous
     if not progress:
-        raise ControlError("gputally has recorded no change to it, so there is nothing to restore")
+        raise ChangeError("gputally has recorded no change to it, so there is nothing to restore")
     if progress.phase == "rolled-back":
         plan.notes.append("it is as it was before the last apply")
         return
     for step in progress.change.steps[: progress.begun]:
-        if progress.phase == "applied" and present_value(survey, plan.view, step) != step.after:
-            raise ControlError("it was changed by hand after the last apply; apply a mode instead")
-        check_defined(survey, step.reversed())
+        if progress.phase == "applied" and present_value(state, plan.view, step) != step.after:
+            raise ChangeError("it was changed by hand after the last apply", "apply a mode instead")
+        check_defined(step.reversed(), state.data(step.config_map))
     plan.change = progress.change
     if progress.phase == "applied":
         _check_manager_idle(plan.view)
@@ -175,17 +178,17 @@ def _plan_rollback(survey: Survey, plan: Plan) -> None:
 def _check_manager_idle(view: NodeView) -> None:
     state = view.node.label(MIG_STATE_LABEL)
     if state in mig_config.BUSY_STATES:
-        raise ControlError(
-            f"mig-manager is {state} there; wait for it or, if it is stuck, "
-            "remove what holds the cards and delete its pod"
+        raise ChangeError(
+            f"mig-manager is {state} there",
+            "wait for it or, if it is stuck, remove what holds the cards and delete its pod",
         )
 
 
 def _check_at_rest(view: NodeView) -> None:
     node = view.node
     if node.status.is_down:
-        raise ControlError("it is not Ready; bring it back first")
-    paused = any("paused-for-driver-upgrade" in each for each in node.metadata.labels.values())
+        raise ChangeError("it is not Ready", "bring it back first")
+    paused = any("paused-for-driver-upgrade" in value for value in node.metadata.labels.values())
     if paused or node.label(_UPGRADE_STATE) not in ("", "upgrade-done"):
         state = node.label(_UPGRADE_STATE) or "paused-for-driver-upgrade"
-        raise ControlError(f"a driver upgrade is not done there ({state}); let it finish")
+        raise ChangeError(f"a driver upgrade is not done there ({state})", "let it finish")

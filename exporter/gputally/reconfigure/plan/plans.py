@@ -1,15 +1,17 @@
 """A plan: the change to a node, and what must be written beforehand for all nodes to see."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from gputally.reconfigure import ControlError
 from gputally.reconfigure.change import Change, Progress, Step
-from gputally.reconfigure.cluster import NodeView, Survey
+from gputally.reconfigure.components import Component
+from gputally.reconfigure.errors import ChangeError
 from gputally.reconfigure.objects import ClusterPolicy, Ref
 from gputally.reconfigure.outcome import Outcome
 from gputally.reconfigure.plan.blockers import Blocker
+from gputally.reconfigure.plugin_install import DEFAULT_KEY
+from gputally.reconfigure.state import ClusterState, NodeView
 from gputally.reconfigure.target import Target
 
 
@@ -20,12 +22,24 @@ class Edit(NamedTuple):
     applied_to: Callable[[dict[str, str]], dict[str, str]]
 
 
+def edited(state: ClusterState, edits: Iterable[Edit]) -> dict[Ref, dict[str, str]]:
+    """The data of each ConfigMap that they touch, after them all."""
+    drafts: dict[Ref, dict[str, str]] = {}
+    for ref, applied_to in edits:
+        drafts[ref] = applied_to(drafts.get(ref) or state.data(ref))
+    return drafts
+
+
 class Wiring(NamedTuple):
     """Pointing the GPU Operator at a ConfigMap, which restarts a component on every node."""
 
     policy: ClusterPolicy
-    section: str
+    component: Component
     config_map: Ref
+
+    @property
+    def section(self) -> str:
+        return "devicePlugin" if self.component.role == "nvidia" else "migManager"
 
     @property
     def patch(self) -> dict[str, Any]:
@@ -33,6 +47,29 @@ class Wiring(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.section}.config.name={self.config_map.name}"
+
+
+class ManualWiring(NamedTuple):
+    """The same for a plugin that no operator manages, which is left to the user."""
+
+    component: Component
+    config_map: Ref
+    create: str  # the command that gives the ConfigMap its default key; "" if it has one
+    upgrade: str  # the Helm command that mounts it; "" if the plugin is not from NVIDIA's chart
+
+    @property
+    def cause(self) -> str:
+        return "NVIDIA's device plugin reads no ConfigMap, and no GPU Operator manages it"
+
+    @property
+    def mounting(self) -> str:
+        values = f"config.name={self.config_map.name} and config.default={DEFAULT_KEY}"
+        return self.upgrade or f"deploy the plugin from NVIDIA's chart with the values {values}"
+
+    @property
+    def refusal(self) -> ChangeError:
+        fix = ", then ".join(filter(None, (self.create, self.mounting)))
+        return ChangeError(self.cause, fix, code="no-config-map")
 
 
 @dataclass
@@ -45,10 +82,11 @@ class Plan:
     change: Change | None = None  # None if there is nothing to do
     edits: list[Edit] = field(default_factory=list)
     wirings: list[Wiring] = field(default_factory=list)
+    manual_wiring: ManualWiring | None = None
     blockers: list[Blocker] = field(default_factory=list)
     stranded: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    refusal: str = ""
+    refusal: ChangeError | None = None
 
     @property
     def name(self) -> str:
@@ -56,7 +94,7 @@ class Plan:
 
     @property
     def has_work(self) -> bool:
-        """Even with nothing to change, an interrupted run may have left its cordon."""
+        """Whether apply must visit the node, if only to lift an interrupted run's cordon."""
         return bool(self.change or (self.progress and self.progress.is_open))
 
     @property
@@ -71,16 +109,21 @@ class Plan:
     def steps(self) -> list[Step]:
         """In the order in which they would be taken."""
         steps = self.change.steps if self.change else ()
-        return [each.reversed() for each in reversed(steps)] if self.undoes else list(steps)
+        return [step.reversed() for step in reversed(steps)] if self.undoes else list(steps)
+
+    def refuse(self, error: ChangeError) -> None:
+        self.refusal, self.change, self.manual_wiring = error, None, None
+        self.edits, self.wirings, self.notes = [], [], []
 
 
-def check_editable(survey: Survey, ref: Ref, plan: Plan) -> None:
-    config_map = survey.config_map(ref)
-    if config_map and config_map.immutable:
-        raise ControlError(f"ConfigMap {ref} is immutable; point its component at a mutable copy")
-    if config_map and config_map.owner.kind == "ClusterPolicy":
-        raise ControlError(f"the operator rewrites ConfigMap {ref}; name one of your own")
-    if config_map and config_map.deployed_by:
+def check_editable(state: ClusterState, ref: Ref, plan: Plan) -> None:
+    if not (config_map := state.config_maps.get(ref)):
+        return
+    if config_map.immutable:
+        raise ChangeError(f"ConfigMap {ref} is immutable", "point its component at a mutable copy")
+    if config_map.owner.kind == "ClusterPolicy":
+        raise ChangeError(f"the operator rewrites ConfigMap {ref}", "name one of your own")
+    if config_map.deployed_by:
         plan.notes.append(
             f"{config_map.deployed_by} manages ConfigMap {ref}, and would revert this edit; "
             "copy it there (plan -o yaml prints it)"

@@ -1,10 +1,11 @@
 """What each kind of step reads, writes and restarts."""
 
-from gputally.reconfigure import ControlError, mig_config, plugin_config, vgpu_config
+from gputally.reconfigure import mig_config, plugin_config, vgpu_config
 from gputally.reconfigure.change import Step
-from gputally.reconfigure.cluster import NodeView, Survey
 from gputally.reconfigure.components import Role
+from gputally.reconfigure.errors import ChangeError
 from gputally.reconfigure.plan.plans import Edit
+from gputally.reconfigure.state import ClusterState, NodeView
 
 LABELS = {"mig": mig_config.LABEL, "plugin": plugin_config.LABEL}
 ROLES: dict[str, tuple[Role, ...]] = {
@@ -24,23 +25,22 @@ def describe(step: Step) -> str:
     return f"setting {label}={step.after}" if step.after else f"removing {label}"
 
 
-def present_value(survey: Survey, view: NodeView, step: Step) -> str:
+def present_value(state: ClusterState, view: NodeView, step: Step) -> str:
     if step.kind == "vgpu":
-        text = survey.data(step.config_map).get(vgpu_config.KEY, "")
+        text = state.data(step.config_map).get(vgpu_config.KEY, "")
         return vgpu_config.entry_of(text, view.node.name)
     return view.node.label(LABELS[step.kind])
 
 
-def check_defined(survey: Survey, step: Step) -> None:
-    """A label that names no config leaves the plugin unable to start."""
+def check_defined(step: Step, data: dict[str, str]) -> None:
+    """Checks that its ConfigMap's data holds the config. A plugin cannot start without it."""
     if step.kind == "vgpu" or not step.after or not step.config_map:
         return
-    data = survey.data(step.config_map)
     names = mig_config.parse(data.get(mig_config.KEY, "")) if step.kind == "mig" else data
     if step.after not in names:
-        raise ControlError(
-            f"{step.config_map} does not hold the config {step.after}; "
-            "something may have reverted it, so put it back or apply a mode"
+        raise ChangeError(
+            f"{step.config_map} does not hold the config {step.after}",
+            "something may have reverted it, so put it back or apply a mode",
         )
 
 

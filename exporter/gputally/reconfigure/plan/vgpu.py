@@ -1,12 +1,15 @@
 """Planning for a node under HAMi's or Volcano's plugin."""
 
-from gputally.reconfigure import ControlError, vgpu_config
+from gputally.model.text import as_text
+from gputally.reconfigure import vgpu_config
 from gputally.reconfigure.change import Step
 from gputally.reconfigure.components import TITLES
-from gputally.reconfigure.outcome import Outcome, mismatches
+from gputally.reconfigure.errors import ChangeError
+from gputally.reconfigure.mismatches import mismatches
+from gputally.reconfigure.outcome import Outcome
 from gputally.reconfigure.plan.plans import Plan, check_editable
-from gputally.reconfigure.setups import VgpuSetup
 from gputally.reconfigure.target import Target
+from gputally.reconfigure.vgpu_setup import VgpuSetup
 
 _FIRST_WITH_MIG = {"hami": (2, 5), "volcano": (1, 10)}
 
@@ -19,7 +22,10 @@ def vgpu_steps(setup: VgpuSetup, target: Target, plan: Plan) -> tuple[Outcome, l
         target.memory_scaling or present.memory_scaling,
     )
     wanted = setup.outcome(settings)
-    _check(setup, target, wanted)
+    if wanted.hami_mode == "mig":
+        _check_mig(setup, target, plan)
+    else:
+        _check_hami_core(setup, target, wanted)
     same_file = setup.configured() == wanted and settings.memory_scaling == present.memory_scaling
     if same_file and not mismatches(wanted, setup.view):
         return wanted, []
@@ -27,11 +33,11 @@ def vgpu_steps(setup: VgpuSetup, target: Target, plan: Plan) -> tuple[Outcome, l
     settings.mode, settings.split = wanted.hami_mode, wanted.split or settings.split
     entry = vgpu_config.updated(setup.entry, setup.node.name, settings)
     if entry != setup.entry:
-        check_editable(setup.survey, setup.config_map, plan)
+        check_editable(setup.state, setup.config_map, plan)
     if target.memory_scaling:
         unseen = "" if wanted.memory_mib else "; that takes HAMi and an agent to verify"
         plan.notes.append(f"memory scaling becomes {target.memory_scaling:g}{unseen}")
-    if wanted.hami_mode != "mig" and any(each.mode == "mig" for each in setup.cards):
+    if wanted.hami_mode != "mig" and any(card.mode == "mig" for card in setup.cards):
         plan.notes.append(
             "the plugin must turn MIG off; HAMi 2.9 does, on the models that it lists"
         )
@@ -43,18 +49,42 @@ def vgpu_steps(setup: VgpuSetup, target: Target, plan: Plan) -> tuple[Outcome, l
     return wanted, [Step("vgpu", setup.entry, entry, setup.config_map)]
 
 
-def _check(setup: VgpuSetup, target: Target, wanted: Outcome) -> None:
-    plugin = setup.plugin
-    if wanted.hami_mode == "mig":
-        first = _FIRST_WITH_MIG[plugin.role]
-        if (plugin.version or first) < first:
-            raise ControlError(f"{TITLES[plugin.role]} has MIG from {first[0]}.{first[1]}; upgrade")
-        if setup.node.label("nvidia.com/mig.capable") == "false":
-            raise ControlError("its cards cannot do MIG; use hami-core")
-        if target.split_count or target.memory_scaling:
-            raise ControlError("split count and memory scaling need hami-core; leave them out")
-    elif setup.split_is_a_flag and target.split_count not in (None, wanted.split):
-        raise ControlError(
-            "before 1.12, Volcano's plugin takes the split count only from its flag "
-            f"--device-split-count; change that in {plugin.daemon_set.ref}, or upgrade"
+def _check_hami_core(setup: VgpuSetup, target: Target, wanted: Outcome) -> None:
+    if setup.plugin.role == "volcano" and target.memory_scaling not in (None, 1):
+        raise ChangeError(
+            "Volcano's plugin ignores memory scaling: it reads the setting, but registers each "
+            "card's real memory",
+            "leave it out",
         )
+    if setup.split_is_a_flag and target.split_count not in (None, wanted.split):
+        raise ChangeError(
+            "before 1.12, Volcano's plugin takes the split count only from its flag "
+            "--device-split-count",
+            f"change that in {setup.plugin.daemon_set.ref}, or upgrade",
+        )
+
+
+def _check_mig(setup: VgpuSetup, target: Target, plan: Plan) -> None:
+    plugin = setup.plugin
+    major, minor = _FIRST_WITH_MIG[plugin.role]
+    if plugin.is_older_than(major, minor):
+        raise ChangeError(f"{TITLES[plugin.role]} has MIG from {major}.{minor}", "upgrade")
+    if setup.node.label("nvidia.com/mig.capable") == "false":
+        raise ChangeError("its cards cannot do MIG", "use hami-core")
+    if target.split_count or target.memory_scaling:
+        raise ChangeError("split count and memory scaling need hami-core", "leave them out")
+    if not (ref := setup.global_config_map):
+        plan.notes.append(
+            f"the plugin's {vgpu_config.GLOBAL_KEY} was not found, so it is not known whether "
+            "that allows MIG on these cards"
+        )
+        return
+    text = setup.state.data(ref)[vgpu_config.GLOBAL_KEY]
+    setting, listed = vgpu_config.mig_models(text, plugin)
+    for index, model in enumerate(setup.models):
+        if not any(part in model for part in listed):  # as the plugins match them
+            raise ChangeError(
+                f"card {index} ({as_text(model)}) matches no model of {setting} in {ref}, "
+                "so the plugin would cut no instance",
+                "add that model there, and restart the scheduler",
+            )

@@ -45,7 +45,7 @@ class Packing:
     @property
     def cards_in_use(self) -> int:
         filled = sum(bool(card) for cards in self.cards.values() for card in cards)
-        return filled + sum(each.cards_in_use for each in self.kept)
+        return filled + sum(host.cards_in_use for host in self.kept)
 
 
 def pack(pool: Pool, hosts: Sequence[Host], pending: Sequence[Item]) -> Packing:
@@ -54,30 +54,32 @@ def pack(pool: Pool, hosts: Sequence[Host], pending: Sequence[Item]) -> Packing:
     def urgency(group: list[Host]) -> tuple[bool, float]:
         items = _items(group)
         needed = sum(1 / pool.per_card(size) for item in items for size in item.sizes)
-        waste = sum(each.cards_in_use for each in group) - needed
-        return any(each.outgrown for each in items), round(waste / len(items), 9)
+        waste = sum(host.cards_in_use for host in group) - needed
+        return any(item.outgrown for item in items), round(waste / len(items), 9)
 
-    groups = sorted(_tied(each for each in hosts if each.items), key=urgency)
-    idle = [each for each in hosts if not each.items]
+    groups = sorted(_tied(host for host in hosts if host.items), key=urgency)
+    idle = [host for host in hosts if not host.items]
 
     @functools.cache
     def keeping(count: int) -> Packing:
-        kept, changed = ([h for g in part for h in g] for part in (groups[:count], groups[count:]))
+        kept, changed = (
+            [host for group in part for host in group] for part in (groups[:count], groups[count:])
+        )
         fixed = {tie for item in _items(kept) for tie in item.ties}
         packer = _Packer(pool, kept, changed + idle)
-        for items in (_items(changed), [each for each in pending if not each.ties & fixed]):
-            for item in sorted(items, key=lambda each: (len(each.sizes), each.sizes), reverse=True):
+        for items in (_items(changed), [item for item in pending if not item.ties & fixed]):
+            for item in sorted(items, key=lambda item: (len(item.sizes), item.sizes), reverse=True):
                 packer.put(item)
-        packer.packing.unplaced += (each for each in pending if each.ties & fixed)
+        packer.packing.unplaced += (item for item in pending if item.ties & fixed)
         return packer.packing
 
     def cost(count: int) -> tuple[int, int, int, int]:
         packing = keeping(count)
         evicted = len({*packing.unplaced} - {*pending})
-        starved = sum(each.outgrown for each in _items(packing.kept))
+        starved = sum(item.outgrown for item in _items(packing.kept))
         return evicted, len(packing.unplaced), starved, packing.cards_in_use
 
-    wasteless = sum(urgency(each) <= (False, 0) for each in groups)
+    wasteless = sum(urgency(group) <= (False, 0) for group in groups)
     best = min((len(groups), wasteless, 0), key=cost)
     more = range(best + 1, len(groups) + 1)
     extra = bisect.bisect_left(more, True, key=lambda count: cost(count) > cost(best))
@@ -93,17 +95,17 @@ def _tied(hosts: Iterable[Host]) -> list[list[Host]]:
     groups: list[tuple[set[str], list[Host]]] = []
     for host in hosts:
         ties = {tie for item in host.items for tie in item.ties}
-        joined = [each for each in groups if each[0] & ties]
-        groups = [each for each in groups if not each[0] & ties]
+        joined = [group for group in groups if group[0] & ties]
+        groups = [group for group in groups if not group[0] & ties]
         members = [member for _, its_hosts in joined for member in its_hosts]
-        groups.append((ties.union(*(each for each, _ in joined)), [*members, host]))
+        groups.append((ties.union(*(its_ties for its_ties, _ in joined)), [*members, host]))
     return [members for _, members in groups]
 
 
 class _Packer:
     def __init__(self, pool: Pool, kept: Sequence[Host], hosts: Sequence[Host]) -> None:
         self._pool = pool
-        self.packing = Packing(kept, {each.name: [()] * each.cards for each in hosts})
+        self.packing = Packing(kept, {host.name: [()] * host.cards for host in hosts})
         self._cards = self.packing.cards
         self._node_size: dict[str, int] = {}
         self._opened: list[tuple[str, int]] = []
@@ -115,10 +117,10 @@ class _Packer:
             nodes: Iterable[str] = [opened]
         else:
             roomy = (
-                each for each, cards in self._cards.items() if not all(cards) or item.sizes[1:]
+                node for node, cards in self._cards.items() if not all(cards) or item.sizes[1:]
             )
             # A node that is cut into larger pieces than these comes last.
-            nodes = sorted(roomy, key=lambda each: self._node_size.get(each, largest) != largest)
+            nodes = sorted(roomy, key=lambda node: self._node_size.get(node, largest) != largest)
         if not any(self._put_on(node, item) for node in nodes):
             self.packing.unplaced.append(item)
 
@@ -136,7 +138,7 @@ class _Packer:
         sizes, uniform = item.sizes, self._pool.has_one_size_per_node
         if uniform:
             given = self._node_size.get(node, max(sizes))
-            if not all(self._pool.serves(given, each) for each in sizes):
+            if not all(self._pool.serves(given, size) for size in sizes):
                 return False
             sizes = (given,) * len(sizes)
         before = self._cards[node]

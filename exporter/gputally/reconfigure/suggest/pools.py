@@ -39,7 +39,9 @@ class Pool(NamedTuple):
 
     def smallest(self, memory: float, compute: float) -> int:
         fitting = (
-            n for n, e in enumerate(self.sizes) if e.memory >= memory and e.compute >= compute
+            n
+            for n, size in enumerate(self.sizes)
+            if size.memory >= memory and size.compute >= compute
         )
         return next(fitting, len(self.sizes) - 1)
 
@@ -85,7 +87,7 @@ class Pool(NamedTuple):
         return Target("mig", layout=tuple(spell_cards(layouts)), mig_strategy=strategy)
 
     def _layout(self, card: tuple[int, ...]) -> Layout:
-        names = tuple(sorted(self.sizes[each].name for each in card))
+        names = tuple(sorted(self.sizes[size].name for size in card))
         return None if WHOLE in names or not names else names
 
 
@@ -93,13 +95,12 @@ class Pool(NamedTuple):
 def _sizes(pool: Pool) -> tuple[Size, ...]:
     if pool.kind.startswith("mig") and (geometry := geometry_of(pool.model)):
         parts = [
-            Size(each.name, geometry.memory_of(each), each.slices / geometry.whole.slices)
-            for each in geometry.profiles[:-1]
-            if not each.takes_media
+            Size(profile.name, geometry.memory_of(profile), profile.slices / geometry.whole.slices)
+            for profile in geometry.plain_profiles[:-1]
         ]
     elif pool.kind in ("hami", "volcano"):
         shares = (n / _HAMI_STEPS for n in range(1, _HAMI_STEPS))
-        parts = [Size(f"{each:.0%}", int(pool.memory * each), each) for each in shares]
+        parts = [Size(f"{share:.0%}", int(pool.memory * share), share) for share in shares]
     else:
         parts = [Size(f"1/{n}", pool.memory // n, 1 / n) for n in _REPLICAS]
     return (*parts, Size(WHOLE, pool.memory, 1.0))
@@ -107,8 +108,8 @@ def _sizes(pool: Pool) -> tuple[Size, ...]:
 
 @functools.cache
 def _fits(pool: Pool, card: tuple[int, ...]) -> bool:
-    sizes = [pool.sizes[each] for each in card]
-    if sum(each.compute for each in sizes) > 1 + 1e-9:
+    sizes = [pool.sizes[size] for size in card]
+    if sum(size.compute for size in sizes) > 1 + 1e-9:
         return False
     geometry = geometry_of(pool.model) if pool.kind.startswith("mig") else None
-    return not geometry or len(sizes) == 1 or geometry.fits(each.name for each in sizes)
+    return not geometry or len(sizes) == 1 or geometry.fits(size.name for size in sizes)

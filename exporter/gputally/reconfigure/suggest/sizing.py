@@ -9,6 +9,7 @@ from typing import NamedTuple
 from gputally.attribution.workload import workload_of
 from gputally.model import MIB, cluster
 from gputally.model.text import as_text
+from gputally.reconfigure.geometry import plain_name
 from gputally.reconfigure.objects import Pod, counts_devices
 from gputally.reconfigure.suggest.history import History, Holding, Peak, Workload
 from gputally.reconfigure.suggest.pools import Pool
@@ -40,7 +41,7 @@ class Sizer:
 
     def of_running(self, pod: Pod, holdings: Sequence[Holding]) -> list[Need]:
         needs = self._needs(pod, holdings, {})
-        self._running |= {each.workload: each.now for each in needs}
+        self._running |= {need.workload: need.now for need in needs}
         return needs
 
     def of_pending(self, pod: Pod) -> list[Need]:
@@ -50,7 +51,7 @@ class Sizer:
     def _needs(
         self, pod: Pod, holdings: Sequence[Holding], known: dict[Workload, int]
     ) -> list[Need]:
-        devices = Counter(each.container for each in holdings)
+        devices = Counter(holding.container for holding in holdings)
         needs = []
         for held in holdings:
             workload = _workload(pod, held.container)
@@ -63,7 +64,7 @@ class Sizer:
         return needs
 
     def _size_of(self, held: Holding) -> int:
-        names, profile = [each.name for each in self._pool.sizes], held.profile.partition("+")[0]
+        names, profile = [size.name for size in self._pool.sizes], plain_name(held.profile)
         if profile in names:
             return names.index(profile)
         # A MIG instance has a little less than its share of the card's memory.
@@ -91,7 +92,7 @@ def asked_for(pod: Pod, card_memory: int) -> Iterator[Holding]:
             if memory := memory or requests[names.memory_percentage] / 100:
                 share = max(memory, requests[names.cores] / 100)
         for name in filter(counts_devices, requests):
-            profile = name.partition("/mig-")[2].removesuffix(".shared").removesuffix(".me")
+            profile = plain_name(name.partition("/mig-")[2])
             count = min(requests[name], MAX_CARDS + 1)
             yield from [Holding(container.name, "", share, profile)] * count
 

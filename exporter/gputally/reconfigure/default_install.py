@@ -1,4 +1,4 @@
-"""Stand-ins for the components of a cluster that shows none, so that a plan can still be made."""
+"""Placeholders for the components of a cluster that shows none, so that plans can be made."""
 
 from typing import Any
 
@@ -8,13 +8,16 @@ from gputally.reconfigure import vgpu_config
 from gputally.reconfigure.components import PLUGIN_CONFIG_DIRECTORY, Component, Overrides, Role
 from gputally.reconfigure.objects import ClusterPolicy, DaemonSet, Node, Ref
 
+NO_PLUGIN = "no DaemonSet of NVIDIA's, HAMi's or Volcano's device plugin was found"
 _VGPU_DEFAULTS: dict[Role, Ref] = {
     "hami": Ref("kube-system", "hami-device-plugin"),
     "volcano": Ref("kube-system", "volcano-vgpu-node-config"),
 }
 
 
-def assume(node: Node, policy: ClusterPolicy | None, overrides: Overrides) -> list[Component]:
+def default_components(
+    node: Node, policy: ClusterPolicy | None, overrides: Overrides
+) -> list[Component]:
     """A default install, as far as the node's labels and any ClusterPolicy do not say otherwise."""
     given = next(iter(overrides.namespaces), "")
     for role, usual in _VGPU_DEFAULTS.items():
@@ -46,4 +49,4 @@ def _component(role: Role, namespace: str, config_map: str, **variables: str) ->
         "metadata": {"name": role, "namespace": namespace},
         "spec": {"template": {"spec": {"containers": [container], "volumes": volumes}}},
     }
-    return Component(role, msgspec.convert(manifest, DaemonSet), assumed=True)
+    return Component(role, msgspec.convert(manifest, DaemonSet), is_placeholder=True)

@@ -1,0 +1,183 @@
+"""The check that what plans write for all nodes to see changes no node by itself.
+
+ConfigMaps and ClusterPolicy are written before any node is drained. So with its labels as they
+are, every node must come to the same MIG layout and plugin config afterwards. That holds for the
+named nodes too, unless theirs is missing now.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+from gputally.reconfigure import config_maps, mig_config, plugin_config, vgpu_config
+from gputally.reconfigure.components import Component
+from gputally.reconfigure.errors import ChangeError
+from gputally.reconfigure.geometry import plain_name, same_instances
+from gputally.reconfigure.mig_config import Entry
+from gputally.reconfigure.nvidia_setup import NvidiaSetup
+from gputally.reconfigure.objects import Node, Ref
+from gputally.reconfigure.outcome import MPS_CAPABLE, single_profile
+from gputally.reconfigure.plan.fleet_configs import pci_ids_on
+from gputally.reconfigure.plan.plans import Plan, Wiring, edited
+from gputally.reconfigure.plugin_config import KeyRules
+from gputally.reconfigure.plugin_install import DEFAULT_KEY
+from gputally.reconfigure.state import ClusterState
+from gputally.sharing.reconfiguration import MIG_STATE_LABEL
+
+
+class BystanderError(ChangeError):
+    """A plan would change or disturb a node that is not drained for it."""
+
+    code = "bystander"
+
+
+class _Source(NamedTuple):
+    """Where a component finds its configs once the plans are carried out."""
+
+    ref: Ref
+    data: dict[str, str]
+    rules: KeyRules
+    restarts: bool  # everywhere, and at once
+
+    @property
+    def cause(self) -> str:
+        return f"pointing the operator at {self.ref}" if self.restarts else f"editing {self.ref}"
+
+
+def check_bystanders(state: ClusterState, plans: Sequence[Plan], named: Collection[str]) -> None:
+    for component, source in _changed_sources(state, plans):
+        check = _check_plugin if component.role == "nvidia" else _check_manager
+        for node in filter(component.may_serve, state.nodes):
+            check(state, component, source, node, node.name in named)
+
+
+def _changed_sources(
+    state: ClusterState, plans: Sequence[Plan]
+) -> Iterator[tuple[Component, _Source]]:
+    drafts = edited(state, (edit for plan in plans for edit in plan.edits))
+    wirings = [wiring for plan in plans for wiring in (*plan.wirings, plan.manual_wiring) if wiring]
+    for component in state.components:
+        rules = component.key_rules
+        wiring = next((wiring for wiring in wirings if wiring.component == component), None)
+        if isinstance(wiring, Wiring):
+            rules = KeyRules(wiring.policy.setting("devicePlugin", "config", "default"))
+        elif wiring:
+            rules = rules._replace(default=DEFAULT_KEY)
+        ref = wiring.config_map if wiring else _present_source(state, component)
+        if ref and (wiring or ref in drafts):
+            data = drafts.get(ref) or state.data(ref)
+            yield component, _Source(ref, data, rules, restarts=bool(wiring))
+
+
+def _present_source(state: ClusterState, component: Component) -> Ref | None:
+    if component.role == "nvidia":
+        return config_maps.of_plugin(component, state.overrides)
+    return config_maps.of_manager(state, component) if component.role == "mig-manager" else None
+
+
+def _check_plugin(
+    state: ClusterState, plugin: Component, source: _Source, node: Node, is_named: bool
+) -> None:
+    present, label = _present_source(state, plugin), node.label(plugin_config.LABEL)
+    before = plugin.key_rules.select(state.data(present), label) if present else ""
+    after = source.rules.select(source.data, label)
+    cause = f"pointing the plugin at {source.ref}" if source.restarts else source.cause
+    if before is None and (is_named or (after is None and not source.restarts)):
+        return
+    if before is None:
+        raise BystanderError(
+            f"{cause} would change {node.name}, whose plugin finds no config now",
+            "name that node too, or put it right first",
+        )
+    if after is None or not plugin_config.is_same(before, after):
+        raise BystanderError(
+            f"{cause} would change or break {node.name}, which selects the config "
+            f"{label or source.rules.default or 'for nodes without a label'}",
+            "remove that label or default first",
+        )
+    if source.restarts and node.label(MPS_CAPABLE) == "true":
+        raise BystanderError(
+            f"{cause} would restart the MPS daemon of {node.name} under its clients",
+            "leave out --plugin-configmap",
+        )
+    if source.restarts and before and (setup := _setup(state, node)) and _offers_otherwise(setup):
+        raise BystanderError(
+            f"{cause} would restart the plugin on {node.name}, which does not offer what its "
+            "config says",
+            "apply a mode there first",
+        )
+
+
+def _check_manager(
+    state: ClusterState, manager: Component, source: _Source, node: Node, is_named: bool
+) -> None:
+    if not (name := node.label(mig_config.LABEL)):
+        return
+    before = config_maps.catalogue_of(state, manager, node).get(name)
+    after = mig_config.parse(source.data.get(mig_config.KEY, "")).get(name)
+    if source.restarts and (danger := _danger_of_restart(state, node, name)):
+        fault, fix = danger
+        raise BystanderError(
+            f"{source.cause} would restart mig-manager on {node.name}, {fault}", fix
+        )
+    if before == after or (before is None and is_named and not source.restarts):
+        return
+    pci_ids = pci_ids_on(state, manager, node)
+    if before is None:
+        fault, fix = "is missing now", "name that node too, or put it right first"
+    elif pci_ids is None:
+        fault = "may differ there, since its cards have no known PCI ID to filter on"
+        fix = "write one mig-parted file for all nodes, and name it in migManager.config.name"
+    elif any(_effect(before, pci_id) != _effect(after or [], pci_id) for pci_id in pci_ids):
+        fault, fix = "would differ there", "make the two agree"
+    else:
+        return
+    raise BystanderError(
+        f"{source.cause} would change {node.name}, whose MIG config {name} {fault}", fix
+    )
+
+
+def _effect(entries: list[Entry], pci_id: str) -> list[object]:
+    return [
+        (entry.devices, entry.layout, {text.upper() for text in entry.filters})
+        for entry in mig_config.entries_for(entries, pci_id)
+    ]
+
+
+def _danger_of_restart(state: ClusterState, node: Node, name: str) -> tuple[str, str] | None:
+    """A fault and its fix. A mig-manager that starts applies its label, whatever jobs run."""
+    cards = (*vgpu_config.registered(node, "hami"), *vgpu_config.registered(node, "volcano"))
+    if node.label(MIG_STATE_LABEL) != "success":
+        return f"whose config {name} has not succeeded", "put that right first"
+    if any(card.mode == "mig" for card in cards):
+        return "whose instances HAMi made", "label it nvidia.com/gpu.deploy.mig-manager=false"
+    if (setup := _setup(state, node)) and _was_sliced_by_hand(setup):
+        return f"whose instances are not those of its config {name}", "make the two agree"
+    return None
+
+
+def _setup(state: ClusterState, node: Node) -> NvidiaSetup | None:
+    view = state.views.get(node.name)
+    plugins = view and view.components.keys() & {"nvidia", "hami", "volcano"}
+    return NvidiaSetup(state, view) if view and plugins == {"nvidia"} else None
+
+
+def _was_sliced_by_hand(setup: NvidiaSetup) -> bool:
+    node, real = setup.node, setup.view.real_layouts
+    if real and (layouts := setup.layouts):
+        return not all(map(same_instances, real, layouts))
+    offered = {name.partition("/mig-")[2] for name in node.capacity} | {single_profile(node)}
+    offered |= {name for layout in real or () for name in layout or ()}
+    entries = setup.catalogue.get(setup.mig_name, [])
+    configured = {name for entry in entries for name in entry.layout or ()}
+    if not set(map(plain_name, offered - {""})) <= set(map(plain_name, configured)):
+        return True
+    return setup.shows_mig and _offers_otherwise(setup)
+
+
+def _offers_otherwise(setup: NvidiaSetup) -> bool:
+    """Whether the node offers something else than its configs give."""
+    try:
+        configured = setup.configured()
+    except ChangeError:
+        return False
+    return bool(setup.node.capacity) and configured.capacity not in (None, setup.node.capacity)

@@ -1,0 +1,77 @@
+"""What NVIDIA's programs make of a config, written from their source. It uses none of the product.
+
+These follow mig-parted 0.15 (pkg/mig/builder, cmd/nvidia-mig-parted) and the device plugin 0.20
+(cmd/config-manager).
+"""
+
+from collections import Counter
+
+import yaml
+
+from tests.reconfigure.cards import PCI_IDS, most_instances, slices
+
+
+def generated_configs(models):
+    """The file that mig-manager 0.14 and later derives from a node's cards."""
+    cards = {PCI_IDS[model]: most_instances(model) for model in models if most_instances(model)}
+
+    def entry(instances, pci_ids):
+        made = {"devices": "all", "mig-enabled": True, "mig-devices": instances}
+        return made | ({"device-filter": sorted(pci_ids)} if len(cards) > 1 else {})
+
+    configs = {
+        "all-disabled": [{"devices": "all", "mig-enabled": False}],
+        "all-enabled": [{"devices": "all", "mig-enabled": True, "mig-devices": {}}],
+        "all-balanced": [entry(_balanced(cards[pci_id]), [pci_id]) for pci_id in sorted(cards)],
+    }
+    for profile in sorted({profile for most in cards.values() for profile in most}):
+        counts = {pci_id: most[profile] for pci_id, most in cards.items() if profile in most}
+        configs[f"all-{profile.replace('+', '.')}"] = [
+            entry({profile: count}, [pci_id for pci_id in counts if counts[pci_id] == count])
+            for count in sorted(set(counts.values()))
+        ]
+    return yaml.safe_dump({"version": "v1", "mig-configs": configs})
+
+
+def _balanced(most):
+    plain = sorted((profile for profile in most if profile.endswith("gb")), key=most.get)
+    by_slices = {slices(profile): profile for profile in plain}
+    formula = {1: 2, 2: 1, 3: 1} if 7 in by_slices else {1: 2, 2: 1}
+    return {by_slices[size]: count for size, count in formula.items()}
+
+
+def applied_layouts(entries, models):
+    """For each card, the layouts that are applied to it, in order. Every match is applied."""
+    applied = [[] for _ in models]
+    for entry in entries:
+        filters = entry.get("device-filter") or []
+        filters = [int(text, 0) for text in ([filters] if isinstance(filters, str) else filters)]
+        for index, model in enumerate(models):
+            is_named = entry["devices"] == "all" or index in entry["devices"]
+            passes = not filters or int(PCI_IDS[model], 0) in filters
+            if is_named and passes and most_instances(model):  # it skips a card without MIG
+                instances = sorted(Counter(entry.get("mig-devices")).elements())
+                applied[index].append(instances if entry["mig-enabled"] else None)
+    return applied
+
+
+class NoConfigError(Exception):
+    pass
+
+
+def selected_key(files, label, default, fallbacks):
+    """The file that config-manager links to; "" stands for /dev/null."""
+    if not files:
+        raise NoConfigError("no configuration files available")
+    if name := label or default:
+        if name not in files:
+            raise NoConfigError(f"specified config {label} does not exist")
+        return name
+    for fallback in fallbacks.split(","):
+        if fallback == "named" and "default" in files:
+            return "default"
+        if fallback == "single" and len(files) == 1:
+            return min(files)
+        if fallback == "empty":
+            return ""
+    raise NoConfigError("no config was set, no default was provided, and all fallbacks failed")
