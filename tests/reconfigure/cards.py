@@ -55,7 +55,7 @@ _RTX_PRO_VARIANTS = {
 def most_instances(model):
     """Each of its profiles, with how many fit; none for a card without MIG."""
     most = {name: len(drawings.split()) for name, drawings in _DRAWN.get(model, {}).items()}
-    media = {f"{name}+me": 1 for name in list(most)[:1]}
+    media = {f"{name}+me": 1 for name in list(most)[: 2 if model == "NVIDIA A30" else 1]}
     return most | media | (_RTX_PRO_VARIANTS if model == RTX_PRO else {})
 
 

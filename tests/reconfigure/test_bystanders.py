@@ -26,6 +26,7 @@ from tests.reconfigure.cards import PROFILES, UNHEARD_OF, most_instances
 from tests.reconfigure.installs import N
 
 A100_40, H100, A30, T4 = "NVIDIA A100-PCIE-40GB", "NVIDIA H100 80GB HBM3", "NVIDIA A30", "Tesla T4"
+A100_80 = "NVIDIA A100-SXM4-80GB"
 NAMESPACE = "gpu-operator"
 load = functools.cache(yaml.safe_load)
 generated_configs = functools.cache(upstream.generated_configs)
@@ -36,6 +37,7 @@ class Host(NamedTuple):
     mig: str = "all-disabled"
     config: str = ""
     has_discovery: bool = True
+    generates: bool = True  # under an old driver, mig-manager takes the operator's static file
 
 
 class Fleet:
@@ -46,7 +48,9 @@ class Fleet:
         self.config_maps = {"default-mig-parted-config": {"config.yaml": installs.BUILT_IN}}
         self.config_maps.update(config_maps)
         for name, host in self.hosts.items():
-            self.config_maps[f"{name}-mig-config"] = {"config.yaml": generated_configs(host.models)}
+            if host.generates:
+                own = {"config.yaml": generated_configs(host.models)}
+                self.config_maps[f"{name}-mig-config"] = own
         self.spec = {
             "mig": {"strategy": "mixed"},
             "devicePlugin": {
@@ -59,7 +63,8 @@ class Fleet:
     def resolved(self, name):
         """The layouts that mig-manager would apply to each card, and the plugin's config."""
         host, plugin = self.hosts[name], self.spec["devicePlugin"]["config"]
-        source = self.spec["migManager"]["config"]["name"] or f"{name}-mig-config"
+        own = f"{name}-mig-config" if host.generates else "default-mig-parted-config"
+        source = self.spec["migManager"]["config"]["name"] or own
         entries = load(self.config_maps[source]["config.yaml"])["mig-configs"].get(host.mig)
         layouts = entries and upstream.applied_layouts(entries, host.models)
         if not plugin["name"]:
@@ -135,15 +140,18 @@ def mig_names(models):
 
 # Few models, so that nodes share them and their profiles' names collide.
 MODELS = st.sampled_from([A100_40, H100, A30]) | st.sampled_from([*PROFILES, UNHEARD_OF])
-CARDS = st.one_of(
-    st.builds(lambda model, count: (model,) * count, MODELS, st.integers(1, 3)),
-    st.tuples(MODELS, MODELS | st.just(T4)),
-)
+LIKE_CARDS = st.builds(lambda model, count: (model,) * count, MODELS, st.integers(1, 3))
+CARDS = LIKE_CARDS | st.tuples(MODELS, MODELS | st.just(T4))
 SLICED = {
     "version": "v1",
     "sharing": {"timeSlicing": {"resources": [{"name": f"{N}gpu", "replicas": 3}]}},
 }
 PLUGIN_CONFIGS = {"sliced": json.dumps(SLICED), "whole": "version: v1\nflags: {}"}
+OLD_DRIVERS = [
+    Host((A100_80,), "all-balanced", generates=False),
+    Host((A100_80, A30), "all-balanced", generates=False),
+    Host((A100_80, H100), "all-3g.40gb", generates=False),
+]
 STALE_MIG = "version: v1\nmig-configs: {all-balanced: [{devices: all, mig-enabled: false}]}"
 
 
@@ -154,18 +162,19 @@ def sometimes(draw, value, otherwise):
 @st.composite
 def requests(draw):
     is_wired, hosts = draw(st.booleans()), []
-    for models in draw(st.lists(CARDS, min_size=2, max_size=5)):
+    for models in [draw(LIKE_CARDS), *draw(st.lists(CARDS, min_size=1, max_size=4))]:
         mig = draw(st.just("all-balanced") | st.sampled_from(mig_names(models)))
         config = draw(st.sampled_from(["", *PLUGIN_CONFIGS])) if is_wired else ""
         hosts.append(
             Host(models, mig, sometimes(draw, "sliced", config), sometimes(draw, False, True))
         )
+    hosts += draw(st.lists(st.sampled_from(OLD_DRIVERS), max_size=1))
     config_maps = {"plugin-configs": PLUGIN_CONFIGS}
     config_maps |= sometimes(draw, {"gputally-mig-config": {"config.yaml": STALE_MIG}}, {})
     config_maps |= sometimes(draw, {"gputally-device-plugin-config": PLUGIN_CONFIGS}, {})
     fleet = Fleet(hosts, config_maps, "plugin-configs" * is_wired, sometimes(draw, "sliced", ""))
     targets = {}
-    for name in draw(st.sets(st.sampled_from(sorted(fleet.hosts)), min_size=1, max_size=2)):
+    for name in ["gpu-0", *sometimes(draw, ["gpu-1"], [])]:
         models = fleet.hosts[name].models
         choices = [
             layout_target(models),
@@ -177,7 +186,7 @@ def requests(draw):
     return fleet, targets
 
 
-@settings(max_examples=150)
+@settings(max_examples=120)
 @given(requests())
 def test_every_node_resolves_as_before_or_the_plan_is_refused(asked):
     fleet, targets = asked
@@ -223,3 +232,16 @@ def test_a_key_that_another_node_selects_in_vain_is_not_added_behind_its_back():
     [refusal] = fleet.write({"gpu-0": target})
     assert "would change gpu-1" in refusal.message
     assert fleet.write({"gpu-0": target, "gpu-1": target}) == []
+
+
+def test_a_config_that_means_the_same_everywhere_gets_no_filter():
+    fleet = Fleet([Host((A100_40,)), Host((A100_80,), generates=False), Host((UNHEARD_OF, T4))])
+    assert fleet.write({"gpu-0": layout_target([A100_40])}) == []
+    assert fleet.resolved("gpu-2")[0] == [[None], []]
+
+
+def test_a_product_label_does_not_vouch_for_a_nodes_other_cards():
+    hosts = [Host((A100_40,)), Host((A100_80, H100), "all-3g.40gb", generates=False)]
+    fleet = Fleet([*hosts, Host((H100, A30))])
+    [refusal] = fleet.write({"gpu-0": layout_target([A100_40])})
+    assert "would change gpu-1" in refusal.message

@@ -20,7 +20,7 @@ def generated_configs(models):
         return made | ({"device-filter": sorted(pci_ids)} if len(cards) > 1 else {})
 
     configs = {
-        "all-disabled": [{"devices": "all", "mig-enabled": False}],
+        "all-disabled": [{"devices": "all", "mig-enabled": False, "mig-devices": {}}],
         "all-enabled": [{"devices": "all", "mig-enabled": True, "mig-devices": {}}],
         "all-balanced": [entry(_balanced(cards[pci_id]), [pci_id]) for pci_id in sorted(cards)],
     }

@@ -82,6 +82,11 @@ def _pci_id(device_filter: str) -> str:
     return device_filter[2:6].upper()
 
 
+def meaning(entries: Iterable[Entry]) -> list[object]:
+    """What they do, for comparing two configs that may be spelt differently."""
+    return [(entry.devices, entry.layout, set(map(str.upper, entry.filters))) for entry in entries]
+
+
 def entries_for(entries: Iterable[Entry], pci_id: str) -> list[Entry]:
     """Those that apply to cards with that ID, with filters that let no other card through."""
     narrowed = []

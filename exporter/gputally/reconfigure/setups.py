@@ -1,6 +1,8 @@
 """What is configured for a node: its labels, and the ConfigMaps that its components mount."""
 
+from gputally.reconfigure.components import PLUGINS
 from gputally.reconfigure.nvidia_setup import NvidiaSetup
+from gputally.reconfigure.objects import Node
 from gputally.reconfigure.state import ClusterState, NodeView
 from gputally.reconfigure.vgpu_setup import VgpuSetup
 
@@ -9,3 +11,11 @@ Setup = NvidiaSetup | VgpuSetup
 
 def setup_of(state: ClusterState, view: NodeView) -> Setup:
     return (NvidiaSetup if view.plugin.role == "nvidia" else VgpuSetup)(state, view)
+
+
+def nvidia_setup_on(state: ClusterState, node: Node) -> NvidiaSetup | None:
+    """That of a node which is in view, and has NVIDIA's plugin alone."""
+    view = state.views.get(node.name)
+    if view and view.components.keys() & set(PLUGINS) == {"nvidia"}:
+        return NvidiaSetup(state, view)
+    return None

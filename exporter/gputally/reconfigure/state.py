@@ -15,6 +15,9 @@ from gputally.reconfigure.objects import ClusterPolicy, ConfigMap, Node, Pod, Re
 _SIGNS_OF_GPUS = ("/gpu.product", "/node-nvidia-register", "/node-vgpu-register")
 # The operator's label, and node feature discovery's for NVIDIA's PCI vendor ID.
 _PRESENT = re.compile(r".*/(gpu|pci-(03\w\w_)?10de(_\w+)?)\.present")
+# Codes of the agent's problems.
+_HIDES_INSTANCES = "no-mig-monitoring"
+_HIDES_PROCESSES = (_HIDES_INSTANCES, "no-host-pid", "no-process-list")
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,19 @@ class NodeView:
         return [f"{problem.message}; {problem.fix}" for problem in problems]
 
     @property
+    def _problem_codes(self) -> set[str]:
+        snapshot = self.reading.snapshot
+        return {problem.code for problem in snapshot.problems} if snapshot else set()
+
+    @property
+    def may_miss_processes(self) -> bool:
+        return not self._problem_codes.isdisjoint(_HIDES_PROCESSES)
+
+    @property
     def real_layouts(self) -> tuple[Layout, ...] | None:
+        """Each card's instances; None unless the agent sees them all."""
+        if _HIDES_INSTANCES in self._problem_codes:
+            return None
         return tuple(map(_layout_of, self.cards)) or None
 
 

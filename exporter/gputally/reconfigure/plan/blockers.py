@@ -26,7 +26,7 @@ class Blocker(NamedTuple):
 
 def blockers(view: NodeView, original: Outcome, needs_idle_cards: bool) -> list[Blocker]:
     unseen = list(_unseen_use(view))
-    sees_processes = bool(view.cards) and not unseen and not view.blind_spots
+    sees_processes = bool(view.cards) and not unseen and not view.may_miss_processes
     return [*_pods(view, original, sees_processes), *_processes(view, needs_idle_cards), *unseen]
 
 
@@ -85,7 +85,7 @@ def _unseen_use(view: NodeView) -> Iterator[Blocker]:
             reason = (
                 f"has {unlisted / 2**30:.1f} GiB in use by processes that the agent cannot list"
             )
-        elif card.memory_used_bytes is None and not card.others:
+        elif card.memory_used_bytes is None and (view.may_miss_processes or not card.others):
             reason = "may be in use: the agent sees neither its processes nor its memory"
         else:
             continue

@@ -12,7 +12,7 @@ from gputally.reconfigure import config_maps, mig_config, plugin_config, vgpu_co
 from gputally.reconfigure.components import Component
 from gputally.reconfigure.errors import ChangeError
 from gputally.reconfigure.geometry import plain_name, same_instances
-from gputally.reconfigure.mig_config import Entry
+from gputally.reconfigure.mig_config import Entry, meaning
 from gputally.reconfigure.nvidia_setup import NvidiaSetup
 from gputally.reconfigure.objects import Node, Ref
 from gputally.reconfigure.outcome import MPS_CAPABLE, single_profile
@@ -20,6 +20,7 @@ from gputally.reconfigure.plan.fleet_configs import pci_ids_on
 from gputally.reconfigure.plan.plans import Plan, Wiring, edited
 from gputally.reconfigure.plugin_config import KeyRules
 from gputally.reconfigure.plugin_install import DEFAULT_KEY
+from gputally.reconfigure.setups import nvidia_setup_on
 from gputally.reconfigure.state import ClusterState
 from gputally.sharing.reconfiguration import MIG_STATE_LABEL
 
@@ -99,7 +100,12 @@ def _check_plugin(
             f"{cause} would restart the MPS daemon of {node.name} under its clients",
             "leave out --plugin-configmap",
         )
-    if source.restarts and before and (setup := _setup(state, node)) and _offers_otherwise(setup):
+    if (
+        source.restarts
+        and before
+        and (setup := nvidia_setup_on(state, node))
+        and _offers_otherwise(setup)
+    ):
         raise BystanderError(
             f"{cause} would restart the plugin on {node.name}, which does not offer what its "
             "config says",
@@ -112,22 +118,25 @@ def _check_manager(
 ) -> None:
     if not (name := node.label(mig_config.LABEL)):
         return
-    before = config_maps.catalogue_of(state, manager, node).get(name)
-    after = mig_config.parse(source.data.get(mig_config.KEY, "")).get(name)
+    before = config_maps.catalogue_of(state, manager, node).get(name, [])
+    after = mig_config.parse(source.data.get(mig_config.KEY, "")).get(name, [])
     if source.restarts and (danger := _danger_of_restart(state, node, name)):
         fault, fix = danger
         raise BystanderError(
             f"{source.cause} would restart mig-manager on {node.name}, {fault}", fix
         )
-    if before == after or (before is None and is_named and not source.restarts):
+    if meaning(before) == meaning(after) or (not before and is_named and not source.restarts):
         return
     pci_ids = pci_ids_on(state, manager, node)
-    if before is None:
+    if not before:
         fault, fix = "is missing now", "name that node too, or put it right first"
     elif pci_ids is None:
         fault = "may differ there, since its cards have no known PCI ID to filter on"
-        fix = "write one mig-parted file for all nodes, and name it in migManager.config.name"
-    elif any(_effect(before, pci_id) != _effect(after or [], pci_id) for pci_id in pci_ids):
+        fix = (
+            "run the gputally agent there or, for a model that gputally does not know, write one "
+            "mig-parted file for all nodes and name it in migManager.config.name"
+        )
+    elif any(_effect(before, pci_id) != _effect(after, pci_id) for pci_id in pci_ids):
         fault, fix = "would differ there", "make the two agree"
     else:
         return
@@ -137,10 +146,7 @@ def _check_manager(
 
 
 def _effect(entries: list[Entry], pci_id: str) -> list[object]:
-    return [
-        (entry.devices, entry.layout, {text.upper() for text in entry.filters})
-        for entry in mig_config.entries_for(entries, pci_id)
-    ]
+    return meaning(mig_config.entries_for(entries, pci_id))
 
 
 def _danger_of_restart(state: ClusterState, node: Node, name: str) -> tuple[str, str] | None:
@@ -150,15 +156,9 @@ def _danger_of_restart(state: ClusterState, node: Node, name: str) -> tuple[str,
         return f"whose config {name} has not succeeded", "put that right first"
     if any(card.mode == "mig" for card in cards):
         return "whose instances HAMi made", "label it nvidia.com/gpu.deploy.mig-manager=false"
-    if (setup := _setup(state, node)) and _was_sliced_by_hand(setup):
+    if (setup := nvidia_setup_on(state, node)) and _was_sliced_by_hand(setup):
         return f"whose instances are not those of its config {name}", "make the two agree"
     return None
-
-
-def _setup(state: ClusterState, node: Node) -> NvidiaSetup | None:
-    view = state.views.get(node.name)
-    plugins = view and view.components.keys() & {"nvidia", "hami", "volcano"}
-    return NvidiaSetup(state, view) if view and plugins == {"nvidia"} else None
 
 
 def _was_sliced_by_hand(setup: NvidiaSetup) -> bool:

@@ -10,9 +10,11 @@ import msgspec
 
 from gputally.reconfigure import config_maps, mig_config
 from gputally.reconfigure.components import Component
-from gputally.reconfigure.mig_config import Catalogue, Entry
+from gputally.reconfigure.errors import ChangeError
+from gputally.reconfigure.mig_config import Catalogue, Entry, meaning
 from gputally.reconfigure.objects import Node, Ref
 from gputally.reconfigure.outcome import PRODUCT
+from gputally.reconfigure.setups import nvidia_setup_on
 from gputally.reconfigure.state import ClusterState
 
 
@@ -24,15 +26,31 @@ class _Member(NamedTuple):
 
 def pci_ids_on(state: ClusterState, manager: Component, node: Node) -> set[str] | None:
     """The IDs that the node's MIG cards may have; None if they are not known."""
-    if config_maps.uses_generated(state, manager, node):
+    is_generated = config_maps.uses_generated(state, manager, node)
+    if is_generated:
         catalogue = config_maps.catalogue_of(state, manager, node)
         entries = (entry for entries in catalogue.values() for entry in entries)
         if named := mig_config.filtered_ids(entries):  # its MIG cards differ, and it lists them
             return named
     view = state.views.get(node.name)
-    models = [card.model for card in view.cards] if view else []
-    models = models or [node.label(PRODUCT).partition("-MIG-")[0]]
+    if view and view.cards:
+        sliced = (card.model for card in view.cards if card.instances)
+        if not all(map(mig_config.pci_ids_of, sliced)):
+            return None
+        models = [card.model for card in view.cards]
+    elif is_generated:  # the label names one model, and the file shows that there is no other
+        models = [node.label(PRODUCT).partition("-MIG-")[0]]
+    else:
+        models = _models_by_labels(state, node)
     return {pci_id for model in models for pci_id in mig_config.pci_ids_of(model)} or None
+
+
+def _models_by_labels(state: ClusterState, node: Node) -> list[str]:
+    try:
+        setup = nvidia_setup_on(state, node)
+        return list(setup.models) if setup else []
+    except ChangeError:
+        return []
 
 
 def combined_catalogue(state: ClusterState, manager: Component) -> Catalogue:
@@ -57,14 +75,12 @@ def _combine(name: str, members: list[_Member], static: list[Entry]) -> list[Ent
     holders = [member for member in members if name in member.catalogue]
     holders.sort(key=lambda member: member.selected != name)
     first = holders[0].catalogue[name]
-    if all(member.catalogue[name] == first for member in holders):
+    if all(meaning(member.catalogue[name]) == meaning(first) for member in holders):
         return first
     by_id: dict[str, list[Entry]] = {}
     for member in holders:
-        entries = member.catalogue[name]
-        for pci_id in member.pci_ids | mig_config.filtered_ids(entries):
-            if pci_id in member.pci_ids or member.selected == name:
-                by_id.setdefault(pci_id, mig_config.entries_for(entries, pci_id))
+        for pci_id in member.pci_ids:
+            by_id.setdefault(pci_id, mig_config.entries_for(member.catalogue[name], pci_id))
     for pci_id in mig_config.filtered_ids(static):  # for nodes that join later
         by_id.setdefault(pci_id, mig_config.entries_for(static, pci_id))
     return _grouped([entry for pci_id in sorted(by_id) for entry in by_id[pci_id]]) or first
@@ -72,9 +88,9 @@ def _combine(name: str, members: list[_Member], static: list[Entry]) -> list[Ent
 
 def _grouped(entries: list[Entry]) -> list[Entry]:
     """With one entry for those that differ only in their filters."""
-    groups: dict[bytes, Entry] = {}
+    groups: dict[str, Entry] = {}
     for entry in entries:
         bare = msgspec.structs.replace(entry, device_filter=None)
-        group = groups.setdefault(msgspec.json.encode(bare, order="sorted"), bare)
+        group = groups.setdefault(repr(meaning([bare])), bare)
         group.device_filter = group.filters + entry.filters
     return list(groups.values())
