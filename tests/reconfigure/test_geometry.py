@@ -1,6 +1,7 @@
 """MIG layouts, against a drawing of each card that shares nothing with the product's tables."""
 
 import itertools
+import json
 from collections import Counter
 
 import pytest
@@ -9,8 +10,11 @@ from hypothesis import strategies as st
 
 from gputally.errors import InputError
 from gputally.reconfigure.geometry import geometry_of, spell_cards
+from gputally.reconfigure.plan.planning import make_plans
+from gputally.reconfigure.status import status_of
 from gputally.reconfigure.target import Target, parse_layouts
-from tests.reconfigure.cards import PROFILES, fits
+from tests.reconfigure.cards import PROFILES, fits, most_instances
+from tests.reconfigure.fleet import Fleet, Host, generated_configs, load
 
 
 @pytest.mark.parametrize("model", PROFILES)
@@ -49,3 +53,18 @@ def test_any_text_is_a_layout_or_one_line_of_error(texts):
         assert "\n" not in str(error)  # noqa: PT017
     else:
         assert all(layout is None or Counter(layout).total() <= 99 for layout in layouts.values())
+
+
+@pytest.mark.parametrize("model", PROFILES)
+def test_each_card_is_healthy_under_a_filtered_config_and_takes_a_layout(model):
+    configs = load(generated_configs(tuple(PROFILES)))  # as in the operator's static file
+    static = {"default-mig-parted-config": {"config.yaml": json.dumps(configs)}}
+    state = Fleet([Host((model,) * 2, "all-balanced", generates=False)], static).state()
+    status = status_of(state, state.views["gpu-0"])
+    assert (status.state, status.configured[:13]) == ("ok", "mig 0-1=2x1g.")
+    for profile, count in most_instances(model).items():
+        [plan] = make_plans(state, {"gpu-0": Target("mig", layout=(f"0={count}x{profile}",))})
+        resource = f"nvidia.com/mig-{profile.replace('+', '.')}"
+        assert plan.after.capacity == {resource: count, "nvidia.com/gpu": 1}, plan.refusal
+        [plan] = make_plans(state, {"gpu-0": Target("mig", layout=(f"0={count + 1}x{profile}",))})
+        assert "does not fit" in plan.refusal.message

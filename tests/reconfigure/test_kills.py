@@ -103,9 +103,9 @@ def test_a_second_run_is_refused_while_the_first_lives_and_takes_over_once_it_is
     with background(command, tmp_path / "log", stdin=subprocess.DEVNULL):
         eventually(lambda: node.cordoned)
         # It waits for a heartbeat however slow the machine is.
-        patient = types.SimpleNamespace(**vars(journal.time) | {"monotonic": lambda: 0})
+        stopped_clock = types.SimpleNamespace(**vars(journal.time) | {"monotonic": lambda: 0})
         with monkeypatch.context() as patch:
-            patch.setattr(journal, "time", patient)
+            patch.setattr(journal, "time", stopped_clock)
             for second in (TO_MIG, "rollback gpu-1"):
                 assert "is changing it; wait" in sharing(second, expect=1).text
     world.set_phase("train-1", "Succeeded")

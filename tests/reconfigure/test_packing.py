@@ -62,11 +62,15 @@ def room_in(size, pool):
     return share * pool.memory, share
 
 
-def offered(wish, pool, cards):
+def offered(target, pool, cards):
     """The size of each device that the node would have."""
-    if wish.mode != "mig":
-        return [f"1/{wish.replicas}" if wish.replicas else "whole"] * cards * (wish.replicas or 1)
-    layouts = wish.target.layouts(cards)
+    if target.mode != "mig":
+        return (
+            [f"1/{target.replicas}" if target.replicas else "whole"]
+            * cards
+            * (target.replicas or 1)
+        )
+    layouts = target.target.layouts(cards)
     assert all(layout is None or fits(pool.model, layout) for layout in layouts)
     assert pool.kind == "mig" or len({name for layout in layouts for name in layout}) == 1
     return [name for layout in layouts for name in layout or ["whole"]]
@@ -80,12 +84,12 @@ def test_layouts_fit_their_cards_and_hold_their_workloads(kind, model, fleet, wa
         memory, compute = room_in(advice.size, pool)
         assert advice.size == "whole" or memory >= advice.peak_memory_bytes * (1 + HEADROOM) - 2
         assert advice.size == "whole" or compute >= advice.peak_compute_ratio * (1 + HEADROOM)
-    for wish in found.nodes:
+    for target in found.nodes:
         devices = [
-            room_in(offer, pool) for offer in offered(wish, pool, len(fleet[int(wish.name)]))
+            room_in(offer, pool) for offer in offered(target, pool, len(fleet[int(target.name)]))
         ]
         needs = [
-            room_in(advice.size, pool) for advice in found.workloads if wish.name in advice.nodes
+            room_in(advice.size, pool) for advice in found.workloads if target.name in advice.nodes
         ]
         assert len(needs) <= len(devices)
         for need, device in zip(sorted(needs)[::-1], sorted(devices)[::-1], strict=False):

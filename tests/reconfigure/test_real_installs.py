@@ -5,7 +5,6 @@ import shlex
 import subprocess
 
 import pytest
-import yaml
 
 from gputally.simulator.hardware import A100, GIB, H100, T4, Model
 from tests.reconfigure import daemons
@@ -68,34 +67,6 @@ def test_an_agent_that_cannot_list_processes_does_not_clear_the_way(world, shari
     )  # and so the pod is gone: it may have been its own
     sharing("apply gpu-1 --mode mig --mig-config all-3g.40gb --evict")
     assert node.layouts == [["3g.40gb"] * 2] * 2
-
-
-def test_newer_cards_are_planned_and_healthy_under_the_operators_static_file(world, sharing):
-    balanced = {
-        "NVIDIA A800-SXM4-80GB": "1g.10gb 2g.20gb 3g.40gb",
-        "NVIDIA H800": "1g.10gb 2g.20gb 3g.40gb",
-        "NVIDIA H20": "1g.12gb 2g.24gb 3g.48gb",
-        "NVIDIA GH200 144G HBM3e": "1g.18gb 2g.36gb 3g.72gb",
-        "NVIDIA GB200": "1g.23gb 2g.47gb 3g.93gb",
-        "NVIDIA B300 SXM6 AC": "1g.34gb 2g.67gb 3g.135gb",
-        "NVIDIA GB300": "1g.35gb 2g.70gb 3g.139gb",
-        RTX_PRO: "1g.24gb 2g.48gb",
-    }
-    file = yaml.safe_load(BUILT_IN)
-    file["mig-configs"]["all-balanced"] = [
-        {"device-filter": [PCI_IDS[model]], "devices": "all", "mig-enabled": True}
-        | {"mig-devices": dict.fromkeys(profiles.split(), 1)}
-        for model, profiles in balanced.items()
-    ]
-    world.install_operator("mixed")
-    world.put_config_map("mig-configs", {"config.yaml": yaml.safe_dump(file)})
-    for number, (model, profiles) in enumerate(balanced.items()):
-        name, largest = f"gpu-{number}", profiles.split()[-1]
-        node = world.add_node(name, [Model(model, 1, 7)], mig="all-balanced")
-        assert node.layouts == [profiles.split()]
-        assert status(sharing, name)["state"] == "ok", model
-        text = sharing(f"plan {name} --mode mig --layout 0=2x{largest}").text
-        assert f"{N}mig-{largest}: 2" in text
 
 
 def test_profiles_with_attributes(world, sharing):

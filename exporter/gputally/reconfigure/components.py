@@ -34,7 +34,7 @@ _SIGN_LABELS = ("app", "name", "app.kubernetes.io/component")
 
 
 class Overrides(NamedTuple):
-    """What is discovered unless it is given."""
+    """Names that the user gives, in place of those that would be discovered."""
 
     namespaces: tuple[str, ...] = ()
     plugin_config_map: str = ""
@@ -77,7 +77,7 @@ class Component(NamedTuple):
         return KeyRules(self.setting("DEFAULT_CONFIG"), tuple(fallbacks.split(",")))
 
     def setting(self, variable: str, flag: str = "") -> str:
-        """From a flag or, failing that, the environment of any of its containers."""
+        """A setting's value, from a flag or else the environment of any of its containers."""
         containers = self.daemon_set.spec.template.spec.all_containers
         words = " ".join(
             word for container in containers for word in container.command + container.args
@@ -100,7 +100,7 @@ class Component(NamedTuple):
 
     @property
     def version(self) -> tuple[int, ...] | None:
-        """From the tag of its image."""
+        """Its version, from the tag of its image."""
         for container in self.daemon_set.spec.template.spec.containers:
             image = container.image.partition("@")[0]
             if match := re.search(r":v?([0-9]+)\.([0-9]+)(?:\.([0-9]+))?[^/]*$", image):

@@ -34,7 +34,7 @@ def in_use_by(component: Component) -> list[Ref]:
 
 
 def of_plugin(plugin: Component, overrides: Overrides) -> Ref | None:
-    """That of NVIDIA's plugin. With none, it has no config-manager and ignores the node's label."""
+    """The ConfigMap of NVIDIA's plugin. With none, it ignores the node's label."""
     given = Ref(plugin.namespace, overrides.plugin_config_map)
     if given in plugin.config_maps():
         return given
@@ -43,7 +43,7 @@ def of_plugin(plugin: Component, overrides: Overrides) -> Ref | None:
 
 
 def of_manager(state: ClusterState, manager: Component) -> Ref | None:
-    """mig-manager's custom one; None while it uses the operator's, where an edit would not last."""
+    """mig-manager's custom ConfigMap; None while it uses the operator's, which is rewritten."""
     custom = [ref for ref in manager.config_maps() if ref.name != OPERATORS_MIG_CONFIGS]
     if (given := Ref(manager.namespace, state.overrides.mig_config_map)) in custom:
         return given
@@ -56,7 +56,7 @@ def generated(manager: Component, node: Node) -> Ref:
 
 
 def all_generated(state: ClusterState) -> set[Ref]:
-    """Those that are in use on the nodes in view, if they exist."""
+    """The generated ConfigMaps that the nodes in view use, if they exist."""
     return {
         generated(manager, view.node)
         for view in state.views.values()

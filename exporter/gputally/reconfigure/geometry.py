@@ -151,7 +151,7 @@ def geometry_of(model: str) -> Geometry | None:
 
 
 def plain_name(profile: str) -> str:
-    """Without +me, -me, +gfx and the like, also as labels and resource names spell them."""
+    """The profile's size alone: less +me, -me or +gfx, however a label or resource spells it."""
     size, gigabytes, _ = profile.partition("gb")
     return size + gigabytes
 
@@ -168,14 +168,14 @@ def same_instances(first: Layout, second: Layout) -> bool:
 
 
 def spell(layout: Layout) -> str:
-    """As --layout takes it."""
+    """The layout as --layout takes it."""
     if not layout:
         return "off" if layout is None else "empty"
     return ",".join(f"{count}x{name}" for name, count in Counter(layout).items())
 
 
 def spell_cards(layouts: Sequence[Layout]) -> list[str]:
-    """["0-1=7x1g.10gb", "2=off"]"""
+    """The layouts as --layout takes them, such as ["0-1=7x1g.10gb", "2=off"]."""
     spelt = []
     for layout, run in itertools.groupby(range(len(layouts)), key=layouts.__getitem__):
         first, *rest = run

@@ -88,7 +88,7 @@ def meaning(entries: Iterable[Entry]) -> list[object]:
 
 
 def entries_for(entries: Iterable[Entry], pci_id: str) -> list[Entry]:
-    """Those that apply to cards with that ID, with filters that let no other card through."""
+    """The entries that apply to cards with that ID, filtered to let no other card through."""
     narrowed = []
     for entry in entries:
         filters = entry.filters or [f"0x{pci_id}10DE"]

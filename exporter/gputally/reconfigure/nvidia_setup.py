@@ -74,7 +74,7 @@ class NvidiaSetup:
 
     @functools.cached_property
     def models(self) -> tuple[str, ...]:
-        """Each card's, from the agent or else from the node's labels and resources."""
+        """Each card's model, from the agent or else from the node's labels and resources."""
         if self.view.cards:
             return tuple(as_text(card.model) for card in self.view.cards)
         product, count = self.node.label(PRODUCT), self.node.label(f"{GPU}.count")
@@ -117,7 +117,7 @@ class NvidiaSetup:
 
     @functools.cached_property
     def layouts(self) -> tuple[Layout, ...] | None:
-        """As configured; None if nothing says."""
+        """Each card's layout as configured; None if nothing says."""
         return self._layouts_of(self.models)
 
     def _layouts_of(self, models: tuple[str, ...]) -> tuple[Layout, ...] | None:

@@ -39,7 +39,7 @@ def mig_resource(profile: str) -> str:
 
 
 def devices(layouts: Sequence[Layout], strategy: str) -> Counter[str]:
-    """By resource name, before any sharing. The plugin crashes on what this refuses."""
+    """The devices of each resource, before any sharing. The plugin crashes on what this refuses."""
     if not is_sliced(layouts):
         return Counter({GPU: len(layouts)})
     if strategy == "none":
@@ -74,7 +74,7 @@ def nvidia_outcome(layouts: Sequence[Layout], config: PluginConfig, strategy: st
 
 
 def named_mig_outcome(name: str, config: PluginConfig) -> Outcome:
-    """Of a MIG config on cards for which its entry cannot be told."""
+    """The outcome of a MIG config on cards for which its entry cannot be told."""
     most = max(config.replicas.values(), default=1)
     return Outcome(_summarise([name], config.method, most), "nvidia", some_mig=True)
 

@@ -14,7 +14,7 @@ def setup_of(state: ClusterState, view: NodeView) -> Setup:
 
 
 def nvidia_setup_on(state: ClusterState, node: Node) -> NvidiaSetup | None:
-    """That of a node which is in view, and has NVIDIA's plugin alone."""
+    """The setup of a node which is in view, and has NVIDIA's plugin alone."""
     view = state.views.get(node.name)
     if view and view.components.keys() & set(PLUGINS) == {"nvidia"}:
         return NvidiaSetup(state, view)

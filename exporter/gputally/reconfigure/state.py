@@ -55,13 +55,13 @@ class NodeView:
 
     @property
     def cards(self) -> tuple[CardUsage, ...]:
-        """All of them as the agent sees them now; none unless it can read every one."""
+        """The cards as the agent sees them now; none unless it can read every one."""
         cards = self.reading.snapshot.cards if self.reading.snapshot else ()
         return cards if all(card.up for card in cards) else ()
 
     @property
     def has_agent(self) -> bool:
-        """Whether one is heard, also while it has let go of the driver for a MIG change."""
+        """Whether an agent is heard, also while it has let go of the driver for a MIG change."""
         return bool(self.cards or (self.reading.snapshot and self.reading.snapshot.driver_released))
 
     @property
@@ -112,7 +112,7 @@ class ClusterState:
 
 
 def has_gpus(node: Node) -> bool:
-    """Whether anything says so. A broken or missing plugin advertises none."""
+    """Whether anything says that it has GPUs. A broken or missing plugin advertises none."""
     labels = node.metadata.labels
     return (
         bool(node.capacity)

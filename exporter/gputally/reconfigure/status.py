@@ -19,7 +19,7 @@ State = Literal["failed", "pending", "drift", "unmanaged", "ok"]  # the gravest 
 
 
 class NodeStatus(Record, frozen=True):
-    """These fields are public: `sharing status -o json` prints them."""
+    """A node's state. Its fields are public: `sharing status -o json` prints them."""
 
     node: str
     state: State

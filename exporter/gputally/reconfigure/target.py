@@ -54,7 +54,7 @@ class Target(_Section, frozen=True):
     hami_mode: str = ""
 
     def checked(self) -> "Target":
-        """In its normal spelling. What is wrong with it on any node is an InputError."""
+        """The target in its normal spelling. What is wrong with it on any node is an InputError."""
         target = msgspec.structs.replace(
             self,
             mode=_one_of("mode", self.mode, MODES),
@@ -91,7 +91,7 @@ class Target(_Section, frozen=True):
             raise InputError("mode mig needs a layout or a mig-config", "give just one of them")
 
     def layouts(self, cards: int) -> tuple[Layout, ...]:
-        """For each card. One that is not named stays whole, unless `all` is."""
+        """Each card's layout. One that is not named stays whole, unless `all` is."""
         named = parse_layouts(self.layout)
         rest = named.pop(None, None)
         if named and max(named, key=lambda card: card or 0) not in range(cards):
@@ -106,7 +106,7 @@ def _one_of(name: str, value: str, choices: tuple[str, ...]) -> str:
 
 
 def parse_layouts(texts: tuple[str, ...]) -> dict[int | None, Layout]:
-    """By card; None stands for all the others."""
+    """The layouts by card, where None stands for all the others."""
     layouts: dict[int | None, Layout] = {}
     for text in texts:
         cards, equals, instances = text.lower().rpartition("=")

@@ -53,7 +53,7 @@ def _register(node: Node, allocator: str) -> str:
 
 
 def registered(node: Node, allocator: str) -> list[Registered]:
-    """For each card, as the running plugin announced it."""
+    """Each card, as the running plugin announced it."""
     text = _register(node, allocator)
     if allocator == "volcano":
         rows = volcano.parse_register(text)

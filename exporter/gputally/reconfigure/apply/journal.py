@@ -31,7 +31,7 @@ EVENT_NAMESPACE = "default"  # where the events of objects without a namespace g
 
 @dataclass(frozen=True)
 class Timing:
-    """In seconds."""
+    """How often to look, and how long to wait for a step and for a drain, in seconds."""
 
     poll: float = 2
     step: float = 600

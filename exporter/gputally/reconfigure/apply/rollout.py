@@ -46,7 +46,7 @@ async def prepare_rollout(
 
 
 class Rollout:
-    """Made by `prepare_rollout`. Set `stop` to have each run record its place and let go."""
+    """Carries out what `prepare_rollout` checked. Set `stop` to have each run let go."""
 
     def __init__(self, cluster: ClusterClient, proposal: Proposal, options: Options) -> None:
         self.plans = [plan for plan in proposal.plans if plan.has_work]

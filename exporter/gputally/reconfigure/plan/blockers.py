@@ -58,7 +58,7 @@ def _pods(view: NodeView, original: Outcome, sees_processes: bool) -> Iterator[B
 
 
 def _processes(view: NodeView, on_the_host: bool) -> Iterator[Blocker]:
-    """Those that no listed pod accounts for."""
+    """The processes that no listed pod accounts for."""
     uids = {pod.metadata.uid for pod in view.pods}
     for card in view.readable_cards:
         groups = [

@@ -150,7 +150,7 @@ def _effect(entries: list[Entry], pci_id: str) -> list[object]:
 
 
 def _danger_of_restart(state: ClusterState, node: Node, name: str) -> tuple[str, str] | None:
-    """A fault and its fix. A mig-manager that starts applies its label, whatever jobs run."""
+    """Why mig-manager must not restart there, and the fix. It would apply its label at once."""
     cards = (*vgpu_config.registered(node, "hami"), *vgpu_config.registered(node, "volcano"))
     if node.label(MIG_STATE_LABEL) != "success":
         return f"whose config {name} has not succeeded", "put that right first"

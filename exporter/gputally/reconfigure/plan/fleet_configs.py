@@ -87,7 +87,7 @@ def _combine(name: str, members: list[_Member], static: list[Entry]) -> list[Ent
 
 
 def _grouped(entries: list[Entry]) -> list[Entry]:
-    """With one entry for those that differ only in their filters."""
+    """The entries, with one for all that differ only in their filters."""
     groups: dict[str, Entry] = {}
     for entry in entries:
         bare = msgspec.structs.replace(entry, device_filter=None)

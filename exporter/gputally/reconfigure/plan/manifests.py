@@ -29,7 +29,7 @@ class Revision(NamedTuple):
 
 
 def revisions(state: ClusterState, plans: Sequence[Plan]) -> list[Revision]:
-    """In the order in which they must be applied."""
+    """The objects that change, in the order in which they must be applied."""
     edits = [edit for plan in plans for edit in plan.edits]
     for plan in plans:
         edits += (steps.vgpu_edit(plan.name, step) for step in plan.steps if step.kind == "vgpu")

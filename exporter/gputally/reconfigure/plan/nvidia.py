@@ -55,7 +55,7 @@ class NvidiaPlanner:
         return wanted, self._ordered(wanted, strategy, mig, plugin)
 
     def _steps_for_unknown_cards(self) -> tuple[Outcome, list[Step]]:
-        """For a named config, with a plugin config that serves whichever entry applies."""
+        """The steps to a named config, with a plugin config that serves whichever entry applies."""
         setup, name = self._setup, self._target.mig_config
         if name not in setup.catalogue:
             raise ChangeError(f"there is no MIG config {name}", f"use {', '.join(setup.catalogue)}")
@@ -164,7 +164,7 @@ class NvidiaPlanner:
         return self._setup.manager
 
     def _strategy(self, possible: Sequence[tuple[Layout, ...]]) -> str:
-        """One that serves each of the layouts that the node may get."""
+        """A MIG strategy that serves each of the layouts that the node may get."""
         asked, pinned = self._target.mig_strategy, self._setup.pinned_strategy
         config = PluginConfig(method="mps" if self._target.mode == "mps" else "none")
 

@@ -16,7 +16,7 @@ from gputally.reconfigure.target import Target
 
 
 class Edit(NamedTuple):
-    """To a ConfigMap's data. It is a function, so that it keeps what others write meanwhile."""
+    """An edit of a ConfigMap's data. As a function, it keeps what others write meanwhile."""
 
     config_map: Ref
     applied_to: Callable[[dict[str, str]], dict[str, str]]
@@ -107,7 +107,7 @@ class Plan:
 
     @property
     def steps(self) -> list[Step]:
-        """In the order in which they would be taken."""
+        """The steps, in the order in which they would be taken."""
         steps = self.change.steps if self.change else ()
         return [step.reversed() for step in reversed(steps)] if self.undoes else list(steps)
 

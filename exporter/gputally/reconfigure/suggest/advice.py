@@ -25,7 +25,7 @@ HOURS_PER_MONTH = 730
 
 
 class Advice(Record, frozen=True):
-    """These fields, and those of the next two, are public: `-o json` prints them."""
+    """The size for one workload. These fields and those of the next two are public in JSON."""
 
     namespace: str
     workload: str
@@ -152,7 +152,7 @@ def _sum_up(parts: list[Suggestion], pending: int, notes: list[str], policy: Pol
 
 
 class Adviser:
-    """For one pool. Add its nodes first, then the pods that wait."""
+    """Works out the suggestion for one pool. Add its nodes first, then the pods that wait."""
 
     def __init__(self, pool: Pool, history: History, policy: Policy) -> None:
         self._pool, self._history = pool, history

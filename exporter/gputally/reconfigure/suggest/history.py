@@ -22,7 +22,7 @@ class Workload(NamedTuple):
 
 
 class Peak(NamedTuple):
-    """Of one container on one device."""
+    """The most that one container used of one device."""
 
     seconds_seen: float = 0
     memory: float | None = None

@@ -49,7 +49,7 @@ class Packing:
 
 
 def pack(pool: Pool, hosts: Sequence[Host], pending: Sequence[Item]) -> Packing:
-    """Every running pod keeps a place. A node that changes restarts all of its pods."""
+    """Places the pods, so that each running one keeps a place. A changed node restarts all."""
 
     def urgency(group: list[Host]) -> tuple[bool, float]:
         items = _items(group)

@@ -30,7 +30,7 @@ class Pool(NamedTuple):
 
     @property
     def sizes(self) -> tuple[Size, ...]:
-        """Each holds whatever those before it do, and the last is the whole card."""
+        """Its sizes. Each holds whatever those before it do, and the last is the whole card."""
         return _sizes(self)
 
     @property
@@ -52,7 +52,7 @@ class Pool(NamedTuple):
         return max(n for n in range(1, _HAMI_STEPS + 1) if self.fits((size,) * n))
 
     def serves(self, given: int, needed: int) -> bool:
-        """A larger size will do, if it is asked for by the same name."""
+        """Whether the given size will do: it is no smaller, and is asked for by the same name."""
         return given >= needed and self.resource(given) == self.resource(needed)
 
     def resource(self, size: int) -> str:
@@ -72,7 +72,7 @@ class Pool(NamedTuple):
         return {self.resource(size): 1} | amounts
 
     def target(self, cards: list[tuple[int, ...]]) -> Target | None:
-        """For a node whose cards hold those sizes. HAMi's nodes need no change."""
+        """The target for a node whose cards hold those sizes. HAMi's nodes need no change."""
         if self.kind in ("hami", "volcano"):
             return None
         largest = max(size for card in cards for size in card)

@@ -26,7 +26,7 @@ class Policy:
 
 
 class Need(NamedTuple):
-    """Of one container, for one device."""
+    """What one container needs of one device."""
 
     workload: Workload
     now: int
@@ -45,7 +45,7 @@ class Sizer:
         return needs
 
     def of_pending(self, pod: Pod) -> list[Need]:
-        """Its request says little of a share, so its running siblings' size is taken first."""
+        """A waiting pod's needs. Its request says little, so its running siblings' size counts."""
         return self._needs(pod, list(asked_for(pod, self._pool.memory)), self._running)
 
     def _needs(
@@ -84,7 +84,7 @@ class Sizer:
 
 
 def asked_for(pod: Pod, card_memory: int) -> Iterator[Holding]:
-    """What is neither a MIG profile nor an amount of memory counts as a whole card."""
+    """The devices that a pod asks for. All but MIG and amounts of memory count as whole cards."""
     for container in pod.spec.containers:
         requests, share = container.requests, 1.0
         for names in (Resources().hami, Resources().volcano):
