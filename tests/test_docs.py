@@ -14,7 +14,7 @@ from tests.views.grafana import ROOT
 @pytest.mark.parametrize("document", [SnapshotReply, Overview])
 def test_every_json_field_is_documented(document):
     records = msgspec.json.schema(document)["$defs"].values()
-    fields = {name for each in records for name in each["properties"]}
+    fields = {name for record in records for name in record["properties"]}
     assert fields <= set(re.findall(r"`(\w+)`", (ROOT / "docs/api.md").read_text()))
 
 
@@ -29,16 +29,16 @@ def test_every_json_field_is_documented(document):
     ],
 )
 def test_every_flag_is_documented(commands, pages):
-    text = " ".join((ROOT / f"docs/{each}.md").read_text() for each in pages)
+    text = " ".join((ROOT / f"docs/{page}.md").read_text() for page in pages)
     named = set(re.findall(r"(?<![-\w])--?[a-zA-Z][-a-z]*", text))
-    flags = (each for command in commands for each in command.params if each.opts[0][0] == "-")
-    assert [each.opts for each in flags if not named & set(each.opts)] == []
+    flags = (flag for command in commands for flag in command.params if flag.opts[0][0] == "-")
+    assert [flag.opts for flag in flags if not named & set(flag.opts)] == []
 
 
 def test_every_link_leads_somewhere():
     def anchors(path):
         titles = re.findall("^#+ (.*)", path.read_text(), re.M)
-        return {re.sub(r"[^-\w]", "", each.lower().replace(" ", "-")) for each in titles}
+        return {re.sub(r"[^-\w]", "", title.lower().replace(" ", "-")) for title in titles}
 
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):

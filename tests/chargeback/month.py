@@ -35,8 +35,8 @@ LIVES = {  # the second is replaced by the third
 OUTAGE = (day(9.25), day(9.5))  # of both replicas
 OUTAGES = {"a": [OUTAGE, (day(20.5), day(22.5))], "b": [OUTAGE, (day(3), day(6))]}
 DOUBLE_SCRAPES = (day(12), day(14))
-RESTARTS = [day(each) for each in (2.125, 7.5, 15.75, 24.25, 29.5)]
-RESETS = [day(each) for each in (5.375, 13.5, 26.625)]  # the state directory is lost
+RESTARTS = [day(number) for number in (2.125, 7.5, 15.75, 24.25, 29.5)]
+RESETS = [day(number) for number in (5.375, 13.5, 26.625)]  # the state directory is lost
 WITH_CONTAINERS = day(2)  # after it their series are left out, to keep the data small
 
 
@@ -92,7 +92,7 @@ class Month:
         (namespace,) = self._random.choices(list(NAMESPACES), weights)
         _, life, busy = NAMESPACES[namespace]
         card, replicas = self._random.randrange(CARDS), self._random.choice([1, 1, 2])
-        if replicas + sum(each[2] for each in self._running.values() if each[1] == card) <= 4:
+        if replicas + sum(pod[2] for pod in self._running.values() if pod[1] == card) <= 4:
             self.pods += 1
             name = f"{namespace}-{self.pods}"
             compute = replicas / 4 * busy * self._random.uniform(0.85, 1.15)

@@ -1,6 +1,8 @@
 """Days that outlive the store. test_month.py reads a whole month back."""
 
+import asyncio
 import contextlib
+import dataclasses
 import shutil
 import sqlite3
 import subprocess
@@ -9,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from gputally.chargeback.report import CoverageError, assemble
+from gputally.chargeback.request import Request
 from tests.chargeback.histories import at, between
 from tests.chargeback.stores import column, refusal, report, run
 from tests.support.agent import GPUTALLY
@@ -49,7 +53,7 @@ def test_a_day_is_not_closed_while_samples_may_be_on_their_way(source, path, mon
 def test_runs_at_once_store_each_day_once(source, path):
     command = [*GPUTALLY, "report", *source("steady"), *between(0, 48), f"--archive={path}"]
     runs = [subprocess.Popen(command, stdout=subprocess.DEVNULL) for _ in range(3)]
-    assert [each.wait() for each in runs] == [0, 0, 0]
+    assert [process.wait() for process in runs] == [0, 0, 0]
     assert days(path) == ["2025-03-08", "2025-03-09"]
 
 
@@ -108,3 +112,12 @@ def test_a_file_that_is_no_database_is_left_alone(source, path):
     path.write_text("namespace,cost\n" * 100)
     assert "not a database" in refusal(*source("steady"), *between(0, 24), f"--archive={path}")
     assert path.read_text() == "namespace,cost\n" * 100
+
+
+def test_a_bill_can_be_had_without_the_command_line():
+    request = Request(
+        archive=VERSION_1, matchers=['cluster="steady"'], start="2025-03-08", end="2025-03-09"
+    )
+    assert asyncio.run(assemble(request)).total.charged_gpu_hours == pytest.approx(24 * 0.75)
+    with pytest.raises(CoverageError):
+        asyncio.run(assemble(dataclasses.replace(request, start="2025-03-01")))

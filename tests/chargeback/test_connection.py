@@ -40,11 +40,11 @@ def test_every_request_has_the_token_the_tenant_and_the_demand_for_whole_data(ga
     flags = f"--bearer-token-file={tmp_path}/token", "--header=X-Scope-OrgID: ml"
     assert column(report(f"--prometheus={server.url}/prometheus/", *TWO_HOURS, *flags)) == RIGHT
     whole = {"partial_response": "false", "deny_partial_response": "1"}
-    for each in server.requests:
-        assert each.path.startswith("/prometheus/api/v1/")
-        assert each.headers["Authorization"] == "Bearer secret"
-        assert each.headers["X-Scope-OrgID"] == "ml"
-        assert whole.items() <= parameters(each).items()
+    for request in server.requests:
+        assert request.path.startswith("/prometheus/api/v1/")
+        assert request.headers["Authorization"] == "Bearer secret"
+        assert request.headers["X-Scope-OrgID"] == "ml"
+        assert whole.items() <= parameters(request).items()
 
 
 def test_a_password_is_sent_and_never_shown(gateway, monkeypatch):

@@ -16,7 +16,7 @@ def usual_hours(hours):
 
 
 def gaps(bill):
-    return [tuple(each.values()) for each in bill["coverage"]["gaps"]]
+    return [tuple(gap.values()) for gap in bill["coverage"]["gaps"]]
 
 
 def test_a_row_shows_held_and_used_side_by_side(source):
@@ -88,9 +88,9 @@ def test_a_price_changes_on_its_date(source, tmp_path):
     kwh = 72 * (100 * 0.25 + 300 * 0.1) / 1000
     assert column(bill, "cost")["alpha"] == round(Decimal(6 * (1 + 3 + 5) + kwh * 0.5), 2)
     amounts = (
-        Decimal(each["gpu_hours"]) * each["per_gpu_hour"]
-        + Decimal(each["energy_kwh"]) * each["per_kwh"]
-        for each in bill["prices"]
+        Decimal(price["gpu_hours"]) * price["per_gpu_hour"]
+        + Decimal(price["energy_kwh"]) * price["per_kwh"]
+        for price in bill["prices"]
     )
     assert round(sum(amounts), 2) == bill["grand_total"]["cost"]
 
@@ -244,14 +244,14 @@ def test_unknown_compute_is_shown_as_unknown_and_is_not_free(source):
     row = report(*flags)["rows"][0]
     assert [row[name] for name in ("compute_gpu_hours", "efficiency", "unused_cost")] == [None] * 3
     assert row["cost"] == 2
-    line = next(each for each in run(*flags).stdout.splitlines() if each.startswith("beta"))
+    line = next(line for line in run(*flags).stdout.splitlines() if line.startswith("beta"))
     assert line.split()[:3] == ["beta", "0.5000", "unknown"]
 
 
 def test_nodes_that_come_and_go_are_no_gap(source):
     bill = report(*source("scaled_down_and_up"), *between(0, 10), "--by=node")
     hours = {"gpu-1": 10, "gpu-2": 4 + 17 / 3600, "gpu-3": 4}
-    assert column(bill, by="node") == approx({node: each * 0.75 for node, each in hours.items()})
+    assert column(bill, by="node") == approx({node: held * 0.75 for node, held in hours.items()})
     assert bill["coverage"]["silent_nodes"] == [{"node": "gpu-2", "last": "2025-03-08T04:00:17Z"}]
     assert (bill["coverage"]["ratio"], gaps(bill)) == (1, [])
 

@@ -29,7 +29,7 @@ def test_each_namespace_is_within_a_hundredth_of_a_percent(july):
     for name in ("allocated_gpu_hours", "charged_gpu_hours"):
         found = column(july.bill, name)
         assert found == pytest.approx(july.held, rel=1e-4)
-        errors[name] = max(abs(found[each] / true - 1) for each, true in july.held.items())
+        errors[name] = max(abs(found[key] / true - 1) for key, true in july.held.items())
     print(f"{july.pods} pods; the worst errors: {errors}")
     for row in july.bill["rows"]:  # compute is not measured while an agent restarts
         missing = july.computed[row["namespace"]] - row["compute_gpu_hours"]
@@ -66,9 +66,9 @@ def test_coverage_names_every_event_that_cost_or_could_have_cost_data(july):
     assert 0.9999 < coverage["ratio"] < 1
     assert coverage["outages"] == [{"start": "2025-07-10T06:00:00Z", "end": "2025-07-10T12:00:00Z"}]
     assert coverage["silent_nodes"] == [{"node": "gpu-2", "last": "2025-07-18T11:55:17Z"}]
-    assert [each["reason"] for each in coverage["gaps"]] == ["its ledger began anew"] * 6
+    assert [gap["reason"] for gap in coverage["gaps"]] == ["its ledger began anew"] * 6
     resets = {"2025-07-06T09:00:17Z", "2025-07-14T12:00:17Z", "2025-07-27T15:00:17Z"}
-    assert {each["start"] for each in coverage["gaps"]} == resets
+    assert {gap["start"] for gap in coverage["gaps"]} == resets
 
 
 def test_days_add_up_to_the_month_to_the_cent(july):

@@ -47,7 +47,7 @@ def bill_of(days, by, prices, **terms):
     span = period.Period(START, START + len(days) * DAY, period.find_zone("UTC"))
     tally = Tally(by)
     for number, day in enumerate(days):
-        found = [each for node, use in day.items() for each in entries(node, use)]
+        found = [entry for node, use in day.items() for entry in entries(node, use)]
         tally.add(Slice(START + number * DAY, START + (number + 1) * DAY, found, []))
     return draw_up(
         tally, Terms(span, rates=prices, **terms), Audit(span).result(), "", has_days=True
@@ -111,11 +111,11 @@ def test_rounded_parts_sum_to_the_rounded_whole(amounts):
 )
 def test_however_a_period_is_cut_a_counters_rises_sum_to_its_last_value(steps, cuts):
     times, moments = sorted(steps), [0, *sorted(cuts), 1000]
-    values = {at: sum(steps[each] for each in times if each <= at) for at in times}
+    values = {at: sum(steps[moment] for moment in times if moment <= at) for at in times}
     track, edges = Track(since=0), []
     for index, at in enumerate(moments):
-        before = max((each for each in times if each <= at), default=None)
-        after = min((each for each in times if each > at), default=None)
+        before = max((moment for moment in times if moment <= at), default=None)
+        after = min((moment for moment in times if moment > at), default=None)
         edges.append(Edge(at, before, after))
         if before and before > moments[index - 1]:
             track.highest[index] = values[before]
@@ -123,4 +123,4 @@ def test_however_a_period_is_cut_a_counters_rises_sum_to_its_last_value(steps, c
             track.following[index] = values[after]
     rises = [rise for _, rise, _ in track.rises(edges)]
     assert sum(rises) == pytest.approx(values[times[-1]])
-    assert all(each > 0 for each in rises)
+    assert all(rise > 0 for rise in rises)

@@ -42,7 +42,7 @@ def gputally(fake_cluster):
     """Run a command in this process, with the fake cluster as the user's."""
 
     def run(*arguments, columns=80, **environment):
-        direct = any(each == "--agent" for each in arguments)
+        direct = any(argument == "--agent" for argument in arguments)
         where = [] if direct else [f"--kubeconfig={fake_cluster.kubeconfig}"]
         unset = dict.fromkeys(("GPUTALLY_AGENT", "FORCE_COLOR", "NO_COLOR", "TTY_COMPATIBLE"))
         environment = unset | {"COLUMNS": str(columns), "TERM": "xterm"} | environment

@@ -20,7 +20,7 @@ def filled(expr, **variables):
 
 
 def variables_of(board):
-    return {each["name"]: each for each in board["templating"]["list"]}
+    return {variable["name"]: variable for variable in board["templating"]["list"]}
 
 
 def label_values(variable):
@@ -30,9 +30,9 @@ def label_values(variable):
 
 def expressions(panel):
     """By column heading or legend; a stat's has the key ""."""
-    steps = {each["id"]: each["options"] for each in panel.get("transformations", ())}
+    steps = {step["id"]: step["options"] for step in panel.get("transformations", ())}
     headings = steps.get("organize", {}).get("renameByName", {})
     return {
-        headings.get(f"Value #{each['refId']}") or each.get("legendFormat", ""): each["expr"]
-        for each in panel["targets"]
+        headings.get(f"Value #{target['refId']}") or target.get("legendFormat", ""): target["expr"]
+        for target in panel["targets"]
     }

@@ -19,13 +19,13 @@ def snapshot_when_true(agent, node):
     def check():
         reply = msgspec.json.decode(agent.get("/api/v1/snapshot"), type=SnapshotReply)
         snapshot, pods = reply.nodes[0], truth(node)
-        assert all(each.up for each in snapshot.sources)
+        assert all(source.up for source in snapshot.sources)
         found = {(c.namespace, c.pod): c for card in snapshot.cards for c in card.containers}
         assert found.keys() == pods.keys()
-        for key, each in found.items():
-            assert each.compute_ratio == pytest.approx(pods[key].compute, abs=1e-6)
-            assert each.allocated_ratio == pytest.approx(pods[key].share)
-            assert each.unallocated == pods[key].unallocated
+        for key, container in found.items():
+            assert container.compute_ratio == pytest.approx(pods[key].compute, abs=1e-6)
+            assert container.allocated_ratio == pytest.approx(pods[key].share)
+            assert container.unallocated == pods[key].unallocated
         return snapshot
 
     return eventually(check)
@@ -85,15 +85,14 @@ class FakeCluster(StandIn):
         if not url.path.endswith("/pods"):
             return 200, b'{"items": []}'
         query = dict(parse_qsl(url.query))
-        wanted = dict(each.split("=") for each in query["labelSelector"].split(","))
+        wanted = dict(term.split("=") for term in query["labelSelector"].split(","))
         namespace = re.fullmatch(r"/api/v1(?:/namespaces/(.+))?/pods", url.path)[1]
         pods = [
-            each
-            for each in self.pods
-            if wanted.items() <= each["metadata"]["labels"].items()
-            and namespace in (None, each["metadata"]["namespace"])
-            and query.get("fieldSelector")
-            in (None, f"spec.nodeName={each['spec'].get('nodeName')}")
+            pod
+            for pod in self.pods
+            if wanted.items() <= pod["metadata"]["labels"].items()
+            and namespace in (None, pod["metadata"]["namespace"])
+            and query.get("fieldSelector") in (None, f"spec.nodeName={pod['spec'].get('nodeName')}")
         ]
         start = int(query.get("continue", 0))
         end = start + self.page_size

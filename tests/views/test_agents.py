@@ -18,7 +18,7 @@ pytestmark = pytest.mark.xdist_group("views")
 
 
 def nodes_of(result):
-    return {each["node"] for each in json.loads(result.stdout)["items"]}
+    return {row["node"] for row in json.loads(result.stdout)["items"]}
 
 
 def unreachable(message):
@@ -42,7 +42,7 @@ def unreachable(message):
         ((200, b'{"version": 1, "nodes": [{"node": "sim-mps"}]}'), "another node"),
         ((200, b" " * 300_001), "passes the limit"),
     ],
-    ids=lambda each: each if isinstance(each, str) else "",
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_node_that_fails_is_named_and_the_rest_shown(
     gputally, fake_cluster, monkeypatch, answer, cause
@@ -99,8 +99,8 @@ def test_a_role_bound_in_the_agents_namespace_is_enough(gputally, fake_cluster):
     fake_cluster.forbidden = {"/api/v1/pods"}
     assert len(nodes_of(gputally("top", "-A", "-o", "json"))) == 4
     fake_cluster.forbidden.add("/api/v1/namespaces/gputally/pods")
-    for each in fake_cluster.pods:
-        each["metadata"]["namespace"] = "monitoring"
+    for pod in fake_cluster.pods:
+        pod["metadata"]["namespace"] = "monitoring"
     result = gputally("top")
     assert result.exit_code == 2
     assert "gputally-viewer, or pass --agent-namespace" in result.stderr

@@ -27,9 +27,11 @@ def render(template, **values):
 def test_each_dashboard_is_a_sidecar_configmap():
     values = {"enabled": True, "namespace": "grafana", "annotations": {"grafana_folder": "GPUs"}}
     maps = render("dashboards", dashboards=values)
-    shipped = {name: json.loads(text) for each in maps for name, text in each["data"].items()}
+    shipped = {
+        name: json.loads(text) for config_map in maps for name, text in config_map["data"].items()
+    }
     assert shipped == {f"gputally-{name}.json": board for name, board in BOARDS.items()}
-    for metadata in (each["metadata"] for each in maps):
+    for metadata in (config_map["metadata"] for config_map in maps):
         assert (metadata["namespace"], metadata["labels"]["grafana_dashboard"]) == ("grafana", "1")
         assert metadata["annotations"] == values["annotations"]
 
@@ -48,7 +50,10 @@ def test_alerts_can_be_labelled_linked_and_left_out():
         "runbookUrl": "https://docs.example/a",
     }
     (rule,) = render("prometheusrule", prometheusRule=values | {"disabled": hardware})
-    assert [each["name"] for each in rule["spec"]["groups"]] == ["gputally.usage", "gputally.agent"]
+    assert [group["name"] for group in rule["spec"]["groups"]] == [
+        "gputally.usage",
+        "gputally.agent",
+    ]
     alert = rule["spec"]["groups"][1]["rules"][0]
     assert alert["labels"] == {"severity": "warning", "team": "ml"}
     assert alert["annotations"]["runbook_url"] == "https://docs.example/a#gputallyagentdown"

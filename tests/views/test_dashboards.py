@@ -28,8 +28,8 @@ def selectors(node, function=None):
     elif isinstance(node, promql_parser.MatrixSelector):
         yield node.vector_selector, function
     elif isinstance(node, promql_parser.Call):
-        for each in node.args:
-            yield from selectors(each, node.func.name)
+        for argument in node.args:
+            yield from selectors(argument, node.func.name)
     else:
         for part in ("lhs", "rhs", "expr"):
             if hasattr(node, part):
@@ -51,7 +51,7 @@ def test_the_files_are_what_the_code_makes():
 def test_variables(board):
     assert board["editable"] is False
     variables = variables_of(board)
-    (source,) = (each for each in variables.values() if each["type"] == "datasource")
+    (source,) = (variable for variable in variables.values() if variable["type"] == "datasource")
     assert (source["name"], source["label"]) == ("datasource", "Data source")
     assert source["query"] == "prometheus"
     for name in ("job", "instance"):
@@ -72,14 +72,14 @@ def test_panels_and_their_queries(board):
         assert all((panel["title"], panel["description"], panel["targets"]))
         assert panel["datasource"] == DATASOURCE
         assert panel["fieldConfig"]["defaults"]["unit"] in UNITS
-        for expr in (each["expr"] for each in panel["targets"]):
+        for expr in (target["expr"] for target in panel["targets"]):
             assert set(re.findall(r"\$(\w+)", expr)) <= known
             assert set(re.findall(r"rate\([^\[]*\[(.*?)\]", expr)) <= {"$__rate_interval"}
             tree = promql_parser.parse(filled(expr, job="JOB", instance="INSTANCE"))
             found = list(selectors(tree))
             assert found
             for selector, function in found:
-                matchers = {each.name: each.value for each in selector.matchers.matchers}
+                matchers = {matcher.name: matcher.value for matcher in selector.matchers.matchers}
                 for name in ("job", "instance"):
                     matched = matchers.get(name) == name.upper()
                     assert matched or is_excused(f"target-{name}-rule", board, panel), expr
@@ -91,14 +91,14 @@ def test_panels_and_their_queries(board):
 def test_panels_tile_the_grid_without_overlap(board):
     cells = [
         cell
-        for box in (each["gridPos"] for each in board["panels"])
+        for box in (panel["gridPos"] for panel in board["panels"])
         for cell in itertools.product(
             range(box["x"], box["x"] + box["w"]), range(box["y"], box["y"] + box["h"])
         )
     ]
     assert sorted(cells) == list(itertools.product(range(24), range(len(cells) // 24)))
     for field in ("id", "title"):
-        assert len({each[field] for each in board["panels"]}) == len(board["panels"])
+        assert len({panel[field] for panel in board["panels"]}) == len(board["panels"])
 
 
 @each_board
@@ -106,7 +106,7 @@ def test_no_panel_turns_a_gap_into_a_number(board):
     for panel in board["panels"]:
         defaults = panel["fieldConfig"]["defaults"]
         assert not defaults.get("noValue", "").isdigit()
-        assert not any("vector(" in each["expr"] for each in panel["targets"])
+        assert not any("vector(" in target["expr"] for target in panel["targets"])
         if panel["type"] == "timeseries":
             assert defaults["custom"]["spanNulls"] is False
 
@@ -114,7 +114,7 @@ def test_no_panel_turns_a_gap_into_a_number(board):
 @each_board
 def test_links_lead_to_the_other_dashboards(board):
     (link,) = board["links"]
-    assert all(set(link["tags"]) <= set(each["tags"]) for each in BOARDS.values())
+    assert all(set(link["tags"]) <= set(board["tags"]) for board in BOARDS.values())
     links = re.findall(r"/d/gputally-(\w+)\?([^']*)", str(board))
     for name, query in links:
         assert set(re.findall(r"var-(\w+)=", query)) <= variables_of(BOARDS[name]).keys()

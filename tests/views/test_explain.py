@@ -70,7 +70,7 @@ def test_unknown_compute_is_called_unknown(explain, fake_cluster, demo):
 
 def test_json_is_the_snapshot_with_only_its_cards(explain):
     (node,) = json.loads(explain(HOG, "-o", "json"))["nodes"]
-    assert (node["node"], [each["gpu"] for each in node["cards"]]) == ("sim-time-slicing", [0])
+    assert (node["node"], [card["gpu"] for card in node["cards"]]) == ("sim-time-slicing", [0])
 
 
 def test_a_pod_that_is_not_found_gets_a_hint(gputally, explain, fake_cluster):

@@ -100,7 +100,7 @@ def test_markup_stays_text_behind_a_prefix_in_light_and_dark(page, make_node, st
     expect(page.locator(".details")).to_have_text(f"{user} · {name}")
     assert page.locator("main img, main script").count() == 0
     assert page.evaluate("window.ran") is None
-    assert all(each.startswith(prefix) for each in page.requested)
+    assert all(url.startswith(prefix) for url in page.requested)
     assert "default-src 'none'" in response.headers["content-security-policy"]
 
     def brightness(scheme, of):

@@ -69,8 +69,8 @@ class Site:
         kube_state = stack.enter_context(StandIn(lambda _: (200, KUBE_STATE)))
         broken = stack.enter_context(StandIn(lambda _: (500, b"")))
         jobs = (
-            scrape_job(*(each.port for each in agents), job_name="demo"),
-            scrape_job(*(each.port for each in troubled), job_name="troubled"),
+            scrape_job(*(agent.port for agent in agents), job_name="demo"),
+            scrape_job(*(agent.port for agent in troubled), job_name="troubled"),
             scrape_job(mortal.port, job_name="mortal"),
             scrape_job(kube_state.port, broken.port, job_name="not-ours"),
         )
@@ -101,10 +101,10 @@ class Site:
 
     def panel(self, board, title, column="", by=(), **variables):
         """A lone value, or None; with `by`, a dict."""
-        (panel,) = (each for each in BOARDS[board]["panels"] if each["title"] == title)
+        (panel,) = (panel for panel in BOARDS[board]["panels"] if panel["title"] == title)
         rows = self.ask(expressions(panel)[column], **variables)
         if by:
-            return {"/".join(labels[each] for each in by): value for labels, value in rows}
+            return {"/".join(labels[label] for label in by): value for labels, value in rows}
         assert len(rows) <= 1
         return rows[0][1] if rows else None
 
@@ -153,7 +153,7 @@ def test_every_variable_and_query_returns_data(site, name):
             assert set(re.findall(r"{{(\w+)}}", target.get("legendFormat", ""))) <= label_sets[-1]
         if panel["type"] == "table":  # Grafana merges the columns on their labels
             columns = panel["transformations"][1]["options"]["indexByName"].keys()
-            assert all(each == label_sets[0] and each <= columns for each in label_sets)
+            assert all(labels == label_sets[0] and labels <= columns for labels in label_sets)
 
 
 def test_the_fleet_equals_the_truth(site):
@@ -268,7 +268,9 @@ def test_health_counts_what_is_wrong(site):
 def test_the_alerts_name_the_real_culprits(site):
     def check():
         active = site.ask('ALERTS{alertname!~"GputallyAgentDown|GputallyDataStale"}', now=True)
-        named = {(each["alertname"][8:], each.get("pod") or each["node"]) for each, _ in active}
+        named = {
+            (series["alertname"][8:], series.get("pod") or series["node"]) for series, _ in active
+        }
         idle = {("HeldButIdle", pod) for (_, pod), row in site.pods.items() if not row.compute}
         assert named == idle | {
             ("HeldButIdle", "empty"),

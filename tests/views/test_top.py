@@ -32,12 +32,12 @@ def items(gputally):
 
 
 def line_of(name, text):
-    (found,) = (each for each in text.splitlines() if name in each)
+    (found,) = (line for line in text.splitlines() if name in line)
     return found
 
 
 def test_each_pod_has_its_true_figures(items, demo):
-    rows = {(each["namespace"], each["pod"]): each for each in items("-A") if not each["owner"]}
+    rows = {(row["namespace"], row["pod"]): row for row in items("-A") if not row["owner"]}
     assert rows.keys() == demo.truth.keys()
     for key, true in demo.truth.items():
         row = rows[key]
@@ -47,7 +47,7 @@ def test_each_pod_has_its_true_figures(items, demo):
         assert row["allocated_ratio"] == pytest.approx(true.share)
         assert ("squatter" in row["notes"]) == true.unallocated
         assert row["estimated"] == (row["sharing"] == "mps" and true.memory_used > 0)
-    assert [each["pod"] for each in rows.values() if "over" in each["notes"]] == [HOG]
+    assert [row["pod"] for row in rows.values() if "over" in row["notes"]] == [HOG]
 
 
 def test_tenants_workloads_and_cards_add_up(items, demo):
@@ -56,39 +56,39 @@ def test_tenants_workloads_and_cards_add_up(items, demo):
         used[namespace] += true.memory_used
         held[namespace] += true.share
     tenants = items("--by", "tenant")
-    assert {each["tenant"]: each["memory_used_bytes"] for each in tenants} == used
-    assert [each["tenant"] for each in tenants] == [name for name, _ in held.most_common()]
-    workloads = {each["workload"]: each for each in items("--by", "workload", "-n", "search")}
-    counts = {name: each["pods"] for name, each in workloads.items()}
+    assert {row["tenant"]: row["memory_used_bytes"] for row in tenants} == used
+    assert [row["tenant"] for row in tenants] == [name for name, _ in held.most_common()]
+    workloads = {row["workload"]: row for row in items("--by", "workload", "-n", "search")}
+    counts = {name: row["pods"] for name, row in workloads.items()}
     assert counts == {"ranker": 4, "embedder": 5, "reranker": 2}
     assert workloads["embedder"]["allocated_ratio"] == pytest.approx(2 / 4 + 3 / 10)
     assert workloads["embedder"]["estimated"]
     cards = items("--by", "gpu")
     assert len(cards) == 13
-    assert sum(each["allocated_ratio"] for each in cards) == pytest.approx(held.total())
+    assert sum(row["allocated_ratio"] for row in cards) == pytest.approx(held.total())
     (squatted,) = items("--by", "gpu", "-n", "analytics")
     assert (squatted["gpu"], squatted["pods"], squatted["notes"]) == (3, 4, ["squatter"])
 
 
 def test_the_namespace_is_the_contexts(gputally, items):
-    assert {each["namespace"] for each in items()} == {"research"}
-    assert {each["namespace"] for each in items("-n", "speech")} == {"speech"}
+    assert {row["namespace"] for row in items()} == {"research"}
+    assert {row["namespace"] for row in items("-n", "speech")} == {"speech"}
     result = gputally("top", "--context", "plain")
     assert (result.exit_code, result.stdout) == (0, "")
     assert "in namespace default; -A looks in all" in result.stderr
 
 
 def test_a_selector_is_put_to_the_api_server(items, fake_cluster):
-    uids = {each["pod"]: each["uid"] for each in items("-A")}
+    uids = {row["pod"]: row["uid"] for row in items("-A")}
     fake_cluster.add_pod("research", HOG, {"team": "nlp"}, uids[HOG])
     fake_cluster.add_pod("speech", "tts-0", {"team": "nlp"}, uids["tts-0"])
     fake_cluster.add_pod("speech", "vad-0", {"team": "nlp"}, "a-later-pod-of-that-name")
-    assert [each["pod"] for each in items("-A", "-l", "team=nlp")] == [HOG, "tts-0"]
-    assert [each["pod"] for each in items("-l", "team=nlp")] == [HOG]
+    assert [row["pod"] for row in items("-A", "-l", "team=nlp")] == [HOG, "tts-0"]
+    assert [row["pod"] for row in items("-l", "team=nlp")] == [HOG]
 
 
 def test_idle_and_sorting(items, demo):
-    assert {each["pod"] for each in items("-A", "--idle")} == IDLE
+    assert {row["pod"] for row in items("-A", "--idle")} == IDLE
     for key, figure in [
         ("memory", lambda true: true.memory_used),
         ("compute", lambda true: true.compute),
@@ -96,15 +96,15 @@ def test_idle_and_sorting(items, demo):
         ("unused", lambda true: true.share - true.compute),
         ("over", lambda true: true.memory_used - true.memory_allocated),
     ]:
-        rows = [each for each in items("-A", "--sort-by", key) if each["pod"]]
-        figures = [figure(demo.truth[each["namespace"], each["pod"]]) for each in rows]
+        rows = [row for row in items("-A", "--sort-by", key) if row["pod"]]
+        figures = [figure(demo.truth[row["namespace"], row["pod"]]) for row in rows]
         assert figures == pytest.approx(sorted(figures, reverse=True), abs=0.01), key
 
 
 def test_unknown_compute_is_neither_zero_nor_idle(gputally, items, fake_cluster, demo):
     unknown = changed(demo.snapshots["mig"], "jupyter-user-5", compute_ratio=None)
     fake_cluster.answers["sim-mig"] = reply(unknown)
-    assert {each["pod"] for each in items("-A", "--idle")} == IDLE - {"jupyter-user-5"}
+    assert {row["pod"] for row in items("-A", "--idle")} == IDLE - {"jupyter-user-5"}
     assert items("--by", "tenant", "-n", "notebooks")[0]["compute_ratio"] is None
     assert items("-n", "notebooks", "--sort-by", "unused")[-1]["pod"] == "jupyter-user-5"
     text = gputally("top", "-n", "notebooks").stdout
@@ -145,7 +145,11 @@ def test_a_nodes_problems_are_warnings(gputally, fake_cluster, demo):
 
 def test_a_sidecar_shares_its_pods_row(items, fake_cluster, demo):
     snapshot = demo.snapshots["hami"]
-    holder = next(each for each in snapshot.cards[0].containers if each.pod.startswith("tuning"))
+    holder = next(
+        container
+        for container in snapshot.cards[0].containers
+        if container.pod.startswith("tuning")
+    )
     nothing = {"allocated_ratio": 0.0, "memory_allocated_bytes": 0}
     user = replace(holder, container="side", memory_used_bytes=9, compute_ratio=0.1, **nothing)
     card = replace(snapshot.cards[0], containers=(holder, user))
@@ -161,7 +165,7 @@ def test_an_mps_limit_is_near_by_process(items, fake_cluster, demo):
         processes = (replace(process, memory_used_bytes=(limit - 2) // count),) * count
         near = changed(snapshot, "vad-0", processes=processes, memory_used_bytes=limit - 2)
         fake_cluster.answers["sim-mps"] = reply(near)
-        assert next(e for e in items("-n", "speech") if e["pod"] == "vad-0")["notes"] == notes
+        assert next(row for row in items("-n", "speech") if row["pod"] == "vad-0")["notes"] == notes
 
 
 @pytest.mark.parametrize("by", ["pod", "workload", "tenant", "gpu"])
@@ -186,13 +190,13 @@ def test_the_culprit_stands_out(gputally, demo):
 @pytest.mark.parametrize("by", ["pod", "workload", "tenant"])
 def test_wide_has_a_word_in_every_column(gputally, by):
     heading, *rows = gputally("top", "-A", "-o", "wide", "--by", by).stdout.splitlines()
-    assert {len(each.split()) for each in rows} == {len(heading.split())}
+    assert {len(row.split()) for row in rows} == {len(heading.split())}
     assert gputally("top", "-A", "-owide", "--by", by, "--no-headers").stdout.splitlines() == rows
 
 
 def test_a_tenants_text_cannot_act_on_the_terminal(gputally, fake_cluster, demo):
     snapshot, evil = demo.snapshots["time-slicing"], "[red]{0}\x1b[2J\x9b\u202e\n"
-    hog = next(each for each in snapshot.cards[0].containers if each.pod == HOG)
+    hog = next(container for container in snapshot.cards[0].containers if container.pod == HOG)
     identity = replace(hog.identity, user=evil, workload=evil, tenant=evil)
     processes = (replace(hog.processes[0], name=evil, cgroup=evil),)
     snapshot = changed(snapshot, HOG, identity=identity, processes=processes, evidence=evil)
@@ -246,7 +250,7 @@ def test_a_bar_shows_use_and_excess_in_proportion(used, held, cells):
 @given(st.lists(st.text(min_size=1, max_size=120), min_size=1, max_size=4), st.integers(70, 200))
 def test_on_a_terminal_any_names_fit(names, width):
     figures = {"memory_used_bytes": 2**36, "memory_allocated_bytes": 2**35, "compute_ratio": 0.5}
-    rows = [Row(node=each, gpu=0, pod=each, notes=("over",), **figures) for each in names]
+    rows = [Row(node=name, gpu=0, pod=name, notes=("over",), **figures) for name in names]
     lines = top.lines(rows, Selection(sort_by="memory"), Screen(width, may_cut=True))
-    assert max(each.cell_len for each in lines) <= width
-    assert all(" over " in each.plain for each in lines[1:])
+    assert max(line.cell_len for line in lines) <= width
+    assert all(" over " in line.plain for line in lines[1:])
