@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gputally.errors import InputError
-from gputally.reconfigure.geometry import geometry_of, spell_cards
+from gputally.reconfigure.geometry import geometry_of, same_instances, spell_cards
 from gputally.reconfigure.plan.planning import make_plans
 from gputally.reconfigure.status import status_of
 from gputally.reconfigure.target import Target, parse_layouts
@@ -68,3 +68,11 @@ def test_each_card_is_healthy_under_a_filtered_config_and_takes_a_layout(model):
         assert plan.after.capacity == {resource: count, "nvidia.com/gpu": 1}, plan.refusal
         [plan] = make_plans(state, {"gpu-0": Target("mig", layout=(f"0={count + 1}x{profile}",))})
         assert "does not fit" in plan.refusal.message
+
+
+def test_the_drivers_name_for_an_instance_may_differ_a_little_from_mig_parteds():
+    assert same_instances(("7g.79gb",), ("7g.80gb",))
+    assert same_instances(("1g.24gb", "2g.48gb"), ("1g.24gb-me", "2g.48gb+gfx"))
+    assert not same_instances(("1g.5gb",), ("1g.10gb",))
+    assert not same_instances(("3g.40gb",), ("4g.40gb",))
+    assert not same_instances(("3g.40gb",), ("3g.40gb", "3g.40gb"))

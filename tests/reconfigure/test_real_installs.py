@@ -36,12 +36,15 @@ def test_a_layout_on_an_a100_leaves_an_h100_in_all_balanced_alone(world, sharing
     assert [status(sharing, name)["state"] for name in ("gpu-1", "gpu-2")] == ["ok", "ok"]
 
 
-@pytest.mark.parametrize("label", ["all-disabled", "all-3g.40gb"])
-def test_mig_manager_is_not_restarted_over_instances_made_by_hand(world, sharing, label):
+@pytest.mark.parametrize(
+    ("label", "layout"),
+    [("all-disabled", ["3g.40gb"]), ("all-3g.40gb", ["3g.40gb"]), ("all-3g.40gb", None)],
+)
+def test_mig_manager_is_not_restarted_over_instances_made_by_hand(world, sharing, label, layout):
     world.install_operator("mixed", wired=False)
-    _, other = world.add_node(), world.add_node("gpu-2", mig=label)
+    _, other = world.add_node(), world.add_node("gpu-2", [A100], mig=label)
     with world.lock:
-        daemons.set_layout(other.cards[0], ["3g.40gb"])
+        daemons.set_layout(other.cards[0], layout)
     world.settle()
     text = sharing("plan gpu-1 --mode mig --layout 0=2g.20gb", expect=1).text
     assert "restart mig-manager on gpu-2, whose instances are not those of its config" in text

@@ -161,10 +161,24 @@ def is_sliced(layouts: Iterable[Layout]) -> bool:
 
 
 def same_instances(first: Layout, second: Layout) -> bool:
-    """Whether the sizes agree. NVML's name for an instance need not show +me and the like."""
+    """Whether their sizes agree.
+
+    NVML's name for an instance need not show +me and the like, and rounds its memory in another
+    way than mig-parted's does: 7g.79gb is 7g.80gb.
+    """
     if first is None or second is None:
         return first == second
-    return sorted(map(plain_name, first)) == sorted(map(plain_name, second))
+    pairs = zip(sorted(map(_size, first)), sorted(map(_size, second)), strict=False)
+    return len(first) == len(second) and all(
+        slices == other_slices and abs(memory - other_memory) <= 1 + memory / 20
+        for (slices, memory), (other_slices, other_memory) in pairs
+    )
+
+
+def _size(profile: str) -> tuple[str, int]:
+    """Its slices as they are written, and its gigabytes."""
+    match = re.match(r"(.*g)\.([0-9]{1,4})gb", profile)
+    return (match[1], int(match[2])) if match else (profile, 0)
 
 
 def spell(layout: Layout) -> str:

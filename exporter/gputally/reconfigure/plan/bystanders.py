@@ -15,7 +15,7 @@ from gputally.reconfigure.geometry import plain_name, same_instances
 from gputally.reconfigure.mig_config import Entry, meaning
 from gputally.reconfigure.nvidia_setup import NvidiaSetup
 from gputally.reconfigure.objects import Node, Ref
-from gputally.reconfigure.outcome import MPS_CAPABLE, single_profile
+from gputally.reconfigure.outcome import MPS_CAPABLE, PRODUCT, single_profile
 from gputally.reconfigure.plan.fleet_configs import pci_ids_on
 from gputally.reconfigure.plan.plans import Plan, Wiring, edited
 from gputally.reconfigure.plugin_config import KeyRules
@@ -166,12 +166,14 @@ def _was_sliced_by_hand(setup: NvidiaSetup) -> bool:
     if real and (layouts := setup.layouts):
         return not all(map(same_instances, real, layouts))
     offered = {name.partition("/mig-")[2] for name in node.capacity} | {single_profile(node)}
-    offered |= {name for layout in real or () for name in layout or ()}
     entries = setup.catalogue.get(setup.mig_name, [])
     configured = {name for entry in entries for name in entry.layout or ()}
     if not set(map(plain_name, offered - {""})) <= set(map(plain_name, configured)):
         return True
-    return setup.shows_mig and _offers_otherwise(setup)
+    if setup.shows_mig:
+        return not configured or _offers_otherwise(setup)
+    would_show = setup.strategy == "mixed" or node.label(PRODUCT)
+    return bool(configured and node.capacity and would_show)
 
 
 def _offers_otherwise(setup: NvidiaSetup) -> bool:
