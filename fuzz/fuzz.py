@@ -15,10 +15,11 @@ with atheris.instrument_imports(include=["gputally"]):
     from gputally.agent.settings import load_config
     from gputally.agent.web_config import WebConfig
     from gputally.chargeback import rates
-    from gputally.control import ControlError, geometry, target
     from gputally.files import InputError
     from gputally.ledger import checkpoint
     from gputally.model.cluster import Container, Metadata
+    from gputally.reconfigure import geometry, target
+    from gputally.reconfigure.errors import ChangeError
     from gputally.recording import reader
     from gputally.sharing import hami, mps
     from gputally.sources import cgroup, dcgm, hami_region
@@ -78,7 +79,7 @@ def cache_files(data):
 def refused_in_one_line():
     try:
         yield
-    except (InputError, ControlError) as error:
+    except (InputError, ChangeError) as error:
         assert "\n" not in str(error)  # noqa: PT017
 
 
@@ -107,7 +108,7 @@ def rates_files(data):
 
 
 def sharing_files(data):
-    load(data, target.load_wishes)
+    load(data, target.load_targets)
 
 
 def example(page, containing):

@@ -9,16 +9,26 @@ from typing import Any, TypeVar
 import msgspec
 import yaml
 
+from gputally.errors import InputError as InputError
+
 MAX_FILE_BYTES = 2**20
 MAX_VALUES = 200_000  # after aliases are expanded
 
+_MERGE = "tag:yaml.org,2002:merge"
 _YAML_FIXES = {"'`'": "remove the Markdown fence", "'\\t'": "indent with spaces, not tabs"}
 
 T = TypeVar("T")
 
 
-class InputError(Exception):
-    """Something that the user gave is wrong. The message is one line, fit to show as it is."""
+def is_present(path: Path) -> bool:
+    """Whether something is at that path. A path that cannot be looked up is an InputError."""
+    try:
+        path.stat()
+    except FileNotFoundError:
+        return False
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}", "check the path") from error
+    return True
 
 
 def read_text(path: Path) -> str:
@@ -27,15 +37,15 @@ def read_text(path: Path) -> str:
         with path.open("rb") as file:
             raw = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
-        raise InputError(f"{path}: {error.strerror}; check the path") from error
+        raise InputError(f"{path}: {error.strerror}", "check the path") from error
     if len(raw) > MAX_FILE_BYTES:
-        raise InputError(f"{path}: larger than the limit of 1 MiB; is it the right file?")
+        raise InputError(f"{path}: larger than the limit of 1 MiB", "is it the right file?")
     utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         return raw.decode("utf-16" if utf16 else "utf-8-sig")
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: not UTF-8 text; save it as UTF-8") from error
+        raise InputError(f"{path}, line {line}: not UTF-8 text", "save it as UTF-8") from error
 
 
 def load_yaml(path: Path, shape: type[T]) -> T:
@@ -46,11 +56,11 @@ def load_yaml(path: Path, shape: type[T]) -> T:
     """
     text = read_text(path).replace("\xa0", " ")  # as pasted from a web page
     if not text:
-        raise InputError(f"{path}: the file is empty; if that is meant, write {{}} in it")
+        raise InputError(f"{path}: the file is empty", "if that is meant, write {} in it")
     try:
         documents = [node for node in yaml.compose_all(text, yaml.SafeLoader) if _is_set(node)]
         if len(documents) > 1:
-            raise InputError(f"{path}: holds several YAML documents; merge them into one")
+            raise InputError(f"{path}: holds several YAML documents", "merge them into one")
         data = _Flattener(path, text).plain(documents[0]) if documents else {}
         return msgspec.convert(data, shape, strict=False)
     except msgspec.ValidationError as error:
@@ -59,10 +69,12 @@ def load_yaml(path: Path, shape: type[T]) -> T:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         fixes = (fix for sign, fix in _YAML_FIXES.items() if sign in str(error.problem))
         fix = next(fixes, "check the indentation, and quote values with * or a colon")
-        raise InputError(f"{path}, line {line}: not valid YAML: {error.problem}; {fix}") from error
+        raise InputError(
+            f"{path}, line {line}: not valid YAML: {error.problem}", f"{fix}"
+        ) from error
     except (yaml.YAMLError, RecursionError, OverflowError, ValueError) as error:
         reason = str(error).splitlines()[0]
-        raise InputError(f"{path}: not valid YAML: {reason}; save it as plain UTF-8") from error
+        raise InputError(f"{path}: not valid YAML: {reason}", "save it as plain UTF-8") from error
 
 
 def _is_set(node: yaml.Node) -> bool:
@@ -77,9 +89,9 @@ class _Flattener:
         self._values = 0
 
     def plain(self, node: yaml.Node) -> Any:
-        self._values += 1
+        self._values += 0 if isinstance(node, yaml.ScalarNode) else len(node.value)
         if self._values > MAX_VALUES:
-            raise InputError(f"{self._path}: expands to over {MAX_VALUES} values; remove aliases")
+            raise InputError(f"{self._path}: expands to over {MAX_VALUES} values", "remove aliases")
         if isinstance(node, yaml.SequenceNode):
             return [self.plain(item) for item in node.value if _is_set(item)]
         if isinstance(node, yaml.MappingNode):
@@ -87,19 +99,43 @@ class _Flattener:
         return node.value
 
     def _mapping(self, node: yaml.MappingNode) -> dict[str, Any]:
+        self._check_keys(node)
+        merged, own = {}, {}
+        for key, value in node.value:
+            if key.tag == _MERGE:  # not by PyYAML, which expands a merge without counting
+                merged = self._merge(value)
+            elif _is_set(value):
+                own[key.value] = self.plain(value)
+        return merged | own
+
+    def _merge(self, node: yaml.Node) -> dict[str, Any]:
+        """What `<<` brings in: one mapping's keys, or those of a list, where the first wins."""
+        given, merged = self.plain(node), {}
+        for mapping in reversed(given) if isinstance(given, list) else [given]:
+            if not isinstance(mapping, dict):
+                raise InputError(f"{self._place(node)}: << is given no keys", "name an anchor")
+            merged.update(mapping)
+        return merged
+
+    def _check_keys(self, node: yaml.MappingNode) -> None:
         seen = set()
         for key, value in node.value:
-            where = f"{self._path}, line {key.start_mark.line + 1}"
-            if str(key.value) in seen:
-                raise InputError(f"{where}: the key {key.value!r} is given twice; merge the two")
+            if not isinstance(key, yaml.ScalarNode):
+                raise InputError(f"{self._place(key)}: a key is not text", "write a name there")
+            if key.value in seen:
+                message = f"{self._place(key)}: the key {key.value!r} is given twice"
+                raise InputError(message, "merge the two")
             # Between braces a comma ends a value, so that {price: 2,50} would be 2.
-            between = self._text[key.end_mark.index : value.start_mark.index]
-            if node.flow_style and ":" not in between:
-                raise InputError(f"{where}: {key.value!r} stands alone; quote a value with a comma")
-            seen.add(str(key.value))
-        merged = yaml.MappingNode(node.tag, list(node.value))
-        yaml.SafeLoader("").flatten_mapping(merged)  # resolves `<<`
-        return {str(key.value): self.plain(value) for key, value in merged.value if _is_set(value)}
+            if node.flow_style and not _is_set(value) and self._lacks_colon(key, value):
+                message = f"{self._place(key)}: {key.value!r} stands alone"
+                raise InputError(message, "quote a value with a comma")
+            seen.add(key.value)
+
+    def _lacks_colon(self, key: yaml.Node, value: yaml.Node) -> bool:
+        return self._text.find(":", key.end_mark.index, value.start_mark.index) < 0
+
+    def _place(self, node: yaml.Node) -> str:
+        return f"{self._path}, line {node.start_mark.line + 1}"
 
 
 def _explain(message: str, shape: type) -> str:

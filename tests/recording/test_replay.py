@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 import pytest
 from msgspec.structs import replace
 
+from gputally.clients.credentials import from_kubeconfig
 from gputally.recording import reader
 from gputally.recording.format import Change, Moment
 from gputally.recording.replay import Replay
@@ -18,7 +19,6 @@ from gputally.simulator.hardware import A100, GIB, H100, T4
 from gputally.simulator.pods import SimPod
 from gputally.simulator.scenarios import SCENARIOS, Scenario
 from gputally.simulator.truth import truth
-from gputally.sources.kubernetes.credentials import from_kubeconfig
 from gputally.sources.nvml.driver import Driver
 from tests.recording.tapes import replayed, taping, write
 from tests.support.waiting import eventually

@@ -44,7 +44,7 @@ def test_a_refusal_is_logged_once_and_outlasted(status, advice, node, start_agen
 
 def test_a_silent_watch_is_given_up(node, start_agent, monkeypatch):
     monkeypatch.setattr(watch, "WATCH_SECONDS", (1, 1))
-    monkeypatch.setattr(watch, "SILENCE_SECONDS", 0.5)
+    monkeypatch.setattr("gputally.clients.kubernetes._WATCH_GRACE_SECONDS", 0.5)
     agent = start_agent(node)
     agent.settled()
     node.api.silent = True

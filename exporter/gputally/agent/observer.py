@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from gputally import sharing
 from gputally.agent.restart import Restarts
 from gputally.agent.settings import Settings
+from gputally.clients import credentials
 from gputally.model.allocation import Holdings
 from gputally.model.hardware import Card, Process
 from gputally.model.problems import Problem
@@ -17,7 +18,6 @@ from gputally.sources.cluster import ClusterSource
 from gputally.sources.dcgm import Dcgm
 from gputally.sources.hami import HamiCaches
 from gputally.sources.health import in_words
-from gputally.sources.kubernetes import credentials
 from gputally.sources.kubernetes.pod_record import Interest
 from gputally.sources.nvml import faults
 from gputally.sources.nvml.driver import Driver

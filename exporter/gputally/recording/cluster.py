@@ -13,14 +13,14 @@ import msgspec
 from google.protobuf.message import DecodeError
 
 from gputally.agent.settings import Settings
+from gputally.clients import credentials
+from gputally.clients.kubernetes import Api, ApiError
 from gputally.recording import podresources
 from gputally.recording.allowed import Cleaner
 from gputally.recording.format import Change, KubeletAnswer, Method, Resource
 from gputally.recording.tape import Tape
 from gputally.sources import heap
 from gputally.sources.kubelet.client import MAX_REPLY_BYTES, TIMEOUT_SECONDS
-from gputally.sources.kubernetes import credentials
-from gputally.sources.kubernetes.api import Api, ApiError
 
 _DRA = tuple(f"/apis/resource.k8s.io/{version}" for version in ("v1", "v1beta2", "v1beta1"))
 _NO_ANSWER = 503  # stands for an API server that cannot be reached

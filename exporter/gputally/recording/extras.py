@@ -10,6 +10,8 @@ import msgspec
 from yarl import URL
 
 from gputally.agent.settings import Settings
+from gputally.clients.replies import read_up_to
+from gputally.clients.urls import split_login
 from gputally.model.hardware import HamiSlot
 from gputally.recording.cluster import ClusterListener
 from gputally.recording.format import Dcgm, Directory, Hami, HamiProcess
@@ -17,7 +19,6 @@ from gputally.recording.names import Names
 from gputally.recording.tape import Tape
 from gputally.sharing.reconfiguration import HAMI_MIG_LOCK
 from gputally.sources import dcgm, hami
-from gputally.sources.replies import read_up_to
 
 _SAMPLE = re.compile(r"(DCGM_FI_PROF_[A-Z0-9_]+)\{(.*)\} +([-+.0-9eE]+|NaN)\b.*")
 _LABEL = re.compile(r'(\w+)="((?:[^"\\]|\\.)*)"')
@@ -69,9 +70,12 @@ class HamiListener:
 
 
 async def listen_to_dcgm(settings: Settings, names: Names, tape: Tape) -> None:
-    url = URL(settings.dcgm_url)
+    address, login = split_login(settings.dcgm_url)
+    url = URL(address)
     url = url.with_path("/metrics") if url.path == "/" else url
-    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=5)) as session:
+    async with aiohttp.ClientSession(
+        headers=login, timeout=aiohttp.ClientTimeout(total=5)
+    ) as session:
         while True:
             answer = Dcgm(503)
             with contextlib.suppress(aiohttp.ClientError, TimeoutError):

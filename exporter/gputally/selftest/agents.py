@@ -7,17 +7,16 @@ import ssl
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
-from typing import Any
-from urllib.parse import quote
 
-import aiohttp
 from yarl import URL
 
 from gputally.agent.settings import Settings
+from gputally.clients import credentials
+from gputally.clients.agent_pods import SELECTOR, ListedPod, list_pods
+from gputally.clients.agents import AgentError, OneAgent
+from gputally.clients.kubernetes import ApiError, connect
 from gputally.model.snapshot import Snapshot
 from gputally.selftest.results import SelftestError
-from gputally.sources.agents import SELECTOR, AgentsError, OneAgent
-from gputally.sources.kubernetes import credentials
 
 ReadSnapshot = Callable[[], Awaitable[Snapshot]]
 
@@ -90,8 +89,8 @@ async def _running(agent: RunningAgent) -> AsyncIterator[ReadSnapshot]:
             client = client or await stack.enter_async_context(await _connect(agent))
             try:
                 readings = await client.read()
-            except AgentsError as error:
-                if "no answer" in str(error):
+            except AgentError as error:
+                if error.code == "unreachable":
                     raise NotYetError(
                         f"{error}, and that no NetworkPolicy is in the way"
                     ) from error
@@ -132,38 +131,27 @@ def _tls(agent: RunningAgent) -> ssl.SSLContext:
 
 async def _locate(agent: RunningAgent) -> URL:
     for pod in await _agent_pods(agent):
-        address, spec = pod.get("status", {}).get("podIP"), pod["spec"]
         # Anyone can copy the labels, but hostPID takes privilege.
-        if address and spec.get("hostPID") and "deletionTimestamp" not in pod["metadata"]:
-            for container in spec["containers"]:
-                probe = container.get("readinessProbe", {}).get("httpGet", {})
-                scheme = probe.get("scheme", "HTTP").lower()
-                for port in container.get("ports", ()):
-                    if port.get("name") == "metrics":
-                        return URL.build(scheme=scheme, host=address, port=port["containerPort"])
+        if pod.address and pod.host_pid and pod.metrics_port:
+            scheme = "https" if pod.probed_with_tls else "http"
+            return URL.build(scheme=scheme, host=pod.address, port=pod.metrics_port)
     raise NotYetError(
         f"no agent of namespace {agent.namespace} runs on {agent.node}; "
         "check the DaemonSet's pods and selectors"
     )
 
 
-async def _agent_pods(agent: RunningAgent) -> list[dict[str, Any]]:
-    api = credentials.in_cluster()
+async def _agent_pods(agent: RunningAgent) -> list[ListedPod]:
+    selectors = {"labelSelector": SELECTOR, "fieldSelector": f"spec.nodeName={agent.node}"}
     try:
-        async with aiohttp.request(
-            "GET",
-            f"{api.url}/api/v1/namespaces/{quote(agent.namespace, '')}/pods",
-            params={"labelSelector": SELECTOR, "fieldSelector": f"spec.nodeName={agent.node}"},
-            headers=api.headers,
-            ssl=api.tls,
-            timeout=aiohttp.ClientTimeout(total=_TIMEOUT_SECONDS),
-            raise_for_status=True,
-        ) as response:
-            return list((await response.json())["items"])
-    except aiohttp.ClientResponseError as error:
+        async with connect(
+            credentials.in_cluster, role="", timeout_seconds=_TIMEOUT_SECONDS
+        ) as api:
+            return await list_pods(api, agent.namespace, **selectors)
+    except ApiError as error:
+        if error.status is None:
+            raise NotYetError("no answer from the API server", "let this pod reach it") from error
         raise SelftestError(
-            f"the API server answers {error.status}; let this pod's account list pods in "
-            f"{agent.namespace}, or pass --agent URL"
+            f"the API server answers {error.status}",
+            f"let this pod's account list pods in {agent.namespace}, or pass --agent URL",
         ) from error
-    except (aiohttp.ClientError, TimeoutError) as error:
-        raise NotYetError("no answer from the API server; let this pod reach it") from error

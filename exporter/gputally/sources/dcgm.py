@@ -9,10 +9,11 @@ from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 from yarl import URL
 
+from gputally.clients.replies import read_up_to
+from gputally.clients.urls import split_login
 from gputally.model.hardware import Card
 from gputally.model.problems import Problem
 from gputally.sources.health import Health, in_words
-from gputally.sources.replies import read_up_to
 
 # Before dcgm-exporter 4.9.0, and since.
 METRICS = ("DCGM_FI_PROF_GR_ENGINE_ACTIVE", "DCGM_FI_PROF_GR_ENGINE_UTIL_RATIO")
@@ -44,8 +45,9 @@ def parse(text: str) -> Activity:
 class Dcgm:
     def __init__(self, url: str, period: float) -> None:
         self.health = Health("dcgm")
+        url, self._login = split_login(url)
         self._url = URL(url) if URL(url).path != "/" else URL(url).with_path("/metrics")
-        self._shown = self._url.with_user(None).with_query(None)
+        self._shown = self._url.with_query(None)
         self._period = period
         self._activity: Activity = {}
         self._its_cards: frozenset[str] | None = None  # None while it does not answer
@@ -68,7 +70,9 @@ class Dcgm:
     async def run(self) -> None:
         while True:
             # A Service picks a node for each connection, so one to another node is not kept.
-            async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=5)) as session:
+            async with aiohttp.ClientSession(
+                headers=self._login, timeout=aiohttp.ClientTimeout(total=5)
+            ) as session:
                 while True:
                     await self._poll(session)
                     await asyncio.sleep(self._period)

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from rich.text import Text
 
 from gputally.cli.views import top
-from gputally.cli.views.rows import Selection, select
 from gputally.cli.views.terminal import Terminal
+from gputally.fleet.selection import Selection, select
 from gputally.model.snapshot import Snapshot
 
 if TYPE_CHECKING:

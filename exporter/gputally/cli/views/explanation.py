@@ -8,7 +8,8 @@ from rich.text import Text
 
 from gputally.cli.views.figures import cards, mib
 from gputally.cli.views.layout import Column, Screen, plain, table
-from gputally.cli.views.rows import rows_on
+from gputally.fleet import rules
+from gputally.fleet.rows import rows_on
 from gputally.model.snapshot import CardUsage, ContainerUsage, ProcessUsage, Snapshot
 
 _MARGIN = 12
@@ -52,13 +53,13 @@ class Explanation:
             yield from self._neighbours(snapshot.node, card, container)
             yield from self._charge(card, container)
         if len(own) > 1:
-            charged = cards(sum(each.charged_ratio for _, each in own), 3)
+            charged = cards(sum(container.charged_ratio for _, container in own), 3)
             yield Text()
             yield from self._entry("In all", f"{charged} of a card is charged", style="bold")
 
     def _entry(self, label: str, fact: str, *notes: str, style: str = "") -> Iterator[Text]:
-        """Words wrap, but an ID or a path stays whole."""
-        for text, text_style in ((fact, style), *((each, "dim") for each in notes)):
+        """A labelled fact and its notes. Words wrap, but an ID or a path stays whole."""
+        for text, text_style in ((fact, style), *((note, "dim") for note in notes)):
             width = max(30, self._screen.width)
             safe = plain(text).plain
             for line in textwrap.wrap(safe, width, break_long_words=False, break_on_hyphens=False):
@@ -75,18 +76,18 @@ class Explanation:
         yield from self._memory(card, container)
         yield from self._compute(card, container)
         label = "Processes"
-        for each in container.processes or ():
+        for process in container.processes or ():
             measured = container.compute_source == "process"
-            yield from self._entry(label, _process(each, measured), each.cgroup)
+            yield from self._entry(label, _process(process, measured), process.cgroup)
             label = ""
         if label:
             yield from self._entry(label, "unknown" if container.processes is None else "none")
 
     def _allocation(self, card: CardUsage, container: ContainerUsage) -> Iterator[Text]:
-        if container.unallocated:
+        if container.unallocated and rules.is_squatter(_with_siblings(card, container)):
             why = "It runs on a device that its pod was not given, and pays for what it takes."
             yield from self._entry("Holds", "nothing: a squatter", why, style="bold red")
-        elif container.allocated_ratio is None:
+        elif container.unallocated or container.allocated_ratio is None:
             yield from self._entry("Holds", "unknown", "The cluster has not yet said.")
         elif not container.evidence:
             why = "A sidecar, an init container, or a process that outlives its pod."
@@ -108,7 +109,7 @@ class Explanation:
         if container.hami_memory_used_bytes is not None:
             counted = mib(container.hami_memory_used_bytes)
             notes.append(f"HAMi's own count, on which its limit acts, is {counted}.")
-        if held and used > held:
+        if held and used > held and rules.is_over(_with_siblings(card, container)):
             fact = f"{mib(used)}, which is {mib(used - held)} over what it holds"
             yield from self._entry("Memory", fact, *notes, style="bold red")
         else:
@@ -133,12 +134,12 @@ class Explanation:
         rows.sort(key=lambda row: -(row.memory_used_bytes or 0))
         heading, *body = table(_NEIGHBOURS, rows, self._screen)
         yield _labelled("Neighbours", heading)
-        yield from (_labelled("", each) for each in body)
+        yield from (_labelled("", line) for line in body)
 
     def _charge(self, card: CardUsage, container: ContainerUsage) -> Iterator[Text]:
         claim, charged = _claim(container), container.charged_ratio
         parts = container.allocated_ratio, container.compute_ratio, container.memory_ratio
-        held, busy, memory = (cards(each, 3) for each in parts)
+        held, busy, memory = (cards(part, 3) for part in parts)
         how = f"{mib(container.memory_used_bytes)} / {mib(card.memory_total_bytes)}"
         if container.mig_uuid:
             how = "the instance's whole size, divided among its holders and users"
@@ -168,23 +169,29 @@ _NEIGHBOURS = (
 )
 
 
+def _with_siblings(card: CardUsage, own: ContainerUsage) -> rules.PodOnDevice:
+    key = own.uid, own.mig_uuid
+    return [other for other in card.containers if (other.uid, other.mig_uuid) == key]
+
+
 def _labelled(label: str, text: Text) -> Text:
     return Text.assemble((label.ljust(_MARGIN), "bold"), text)
 
 
 def _process(process: ProcessUsage, measured: bool) -> str:
-    busy = f", {process.compute_ratio or 0:.0%} busy" if measured else ""
+    known = measured and process.compute_ratio is not None
+    busy = f", {process.compute_ratio:.0%} busy" if known else ""
     return f"PID {process.pid} {process.name}: {mib(process.memory_used_bytes)}{busy}, in cgroup"
 
 
 def _claim(container: ContainerUsage) -> float:
     parts = container.allocated_ratio, container.compute_ratio, container.memory_ratio
-    return max(each or 0.0 for each in parts)
+    return max(part or 0.0 for part in parts)
 
 
 def _why_unknown(card: CardUsage) -> str:
     if not card.up:
         return "the card is lost" if card.up is False else "the driver is away"
-    if card.instances and any(each.compute_ratio is None for each in card.instances):
+    if card.instances and any(instance.compute_ratio is None for instance in card.instances):
         return "MIG activity needs GPM (Hopper or later), or the agent's --dcgm-url"
     return "the driver gives no figure for its processes"

@@ -2,15 +2,16 @@
 
 import itertools
 import textwrap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 
 from rich.text import Text
 
 from gputally.cli.views.figures import cards, gib
 from gputally.cli.views.layout import Column, Gauge, Screen, plain, table
-from gputally.cli.views.rows import CARD_FULL_ABOVE, Row, Selection
-from gputally.model.snapshot import Snapshot
+from gputally.fleet.rows import Row
+from gputally.fleet.rules import is_card_full
+from gputally.fleet.selection import Selection
 
 _NOTE_STYLES = {"squatter": "bold red", "over": "bold red", "lost": "bold red"}
 
@@ -23,7 +24,7 @@ def lines(
     wide: bool = False,
     headers: bool = True,
 ) -> list[Text]:
-    """A node's name heads its rows, unless each row must stand alone."""
+    """The table. A node's name heads its rows, unless each row must stand alone."""
     sections = selection.by in ("pod", "gpu") and selection.order == "node" and headers and not wide
     columns = _wide(selection) if wide else _narrow(selection, with_node=not sections)
     heading, *body = table(columns, rows, screen._replace(may_cut=screen.may_cut and not wide))
@@ -43,20 +44,7 @@ def legend(rows: Sequence[Row], selection: Selection, screen: Screen) -> list[Te
         parts.append("~ is an estimate.")
     if any(None in (row.compute_ratio, row.memory_used_bytes, row.allocated_ratio) for row in rows):
         parts.append("? is unknown.")
-    return [Text(each, "dim") for each in textwrap.wrap(" ".join(parts), max(20, screen.width))]
-
-
-def troubles(snapshot: Snapshot) -> Iterator[str]:
-    """Why a node's figures may be incomplete."""
-    if snapshot.driver_released:
-        yield "the agent has let go of the driver, so use is unknown for now"
-    down = [each for each in snapshot.sources if not each.up]
-    yield from (f"{each.source} is down: {each.problem}" for each in down)
-    for card in snapshot.cards:
-        if card.up is False:
-            yield f"GPU {card.gpu} is lost: {card.problem}"
-    if not (snapshot.cards or down or snapshot.driver_released):
-        yield "no recent sample of any card; read the agent's log"
+    return [Text(line, "dim") for line in textwrap.wrap(" ".join(parts), max(20, screen.width))]
 
 
 def _node_heading(rows: list[Row], selection: Selection) -> Text:
@@ -66,9 +54,10 @@ def _node_heading(rows: list[Row], selection: Selection) -> Text:
     about = dict.fromkeys([*map(_model, rows), *(row.sharing for row in rows)])
     heading = Text.assemble(heading, "  ", plain(", ".join(about), "dim"))
     culprits = (row for row in rows if row.owner or {"over", "squatter"} & set(row.notes))
-    for gpu, fullness in {row.gpu: row.gpu_fullness for row in culprits}.items():
-        if fullness > CARD_FULL_ABOVE:
-            heading.append(f"  GPU {gpu} is {fullness:.0%} full", "bold red")
+    memory = {row.gpu: (row.gpu_memory_used_bytes, row.gpu_memory_total_bytes) for row in culprits}
+    for gpu, (used, size) in memory.items():
+        if used and size and is_card_full(used, size):
+            heading.append(f"  GPU {gpu} is {used / size:.0%} full", "bold red")
     return heading
 
 
@@ -83,7 +72,7 @@ def _pod(row: Row, with_namespace: bool) -> Text:
 
 
 def _notes(row: Row) -> Text:
-    return Text(",").join(Text(each, _NOTE_STYLES.get(each, "yellow")) for each in row.notes)
+    return Text(",").join(Text(note, _NOTE_STYLES.get(note, "yellow")) for note in row.notes)
 
 
 def _against(used: str, held: str, is_held: bool) -> str:
@@ -124,7 +113,7 @@ def _narrow(selection: Selection, with_node: bool) -> list[Column]:
 
 
 def _gauge(row: Row, used: float | None, held: float | None, excess_style: str) -> Gauge:
-    """The host has no share to be measured against."""
+    """A row's bar. The host has no share to be measured against."""
     return Gauge(used, None if row.owner else held, excess_style)
 
 

@@ -9,6 +9,7 @@ from typing import TypeVar
 import grpc
 from google.protobuf.message import DecodeError, Message
 
+from gputally.errors import ServerError
 from gputally.model.cluster import Grant
 from gputally.sources.health import NO_KUBELET_SOCKET
 from gputally.sources.kubelet import podresources_pb2 as pb
@@ -21,10 +22,8 @@ _RATE_LIMIT_WAITS = (0.02, 0.05, 0.1, 0.2, 0.4, 0.8)  # the limit is shared with
 Reply = TypeVar("Reply", bound=Message)
 
 
-class KubeletError(Exception):
-    def __init__(self, message: str, code: str = "") -> None:
-        super().__init__(message)
-        self.code = code
+class KubeletError(ServerError):
+    pass
 
 
 class KubeletClient:
@@ -85,14 +84,15 @@ class KubeletClient:
 
     def _describe(self, error: grpc.RpcError) -> KubeletError:
         if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
-            message = f"no answer on {self._socket} in {TIMEOUT_SECONDS} s; check the kubelet"
-        elif error.code() != grpc.StatusCode.RESOURCE_EXHAUSTED:
+            message = f"no answer on {self._socket} in {TIMEOUT_SECONDS} s"
+            return KubeletError(message, "check the kubelet", code="timeout")
+        if error.code() != grpc.StatusCode.RESOURCE_EXHAUSTED:
             return _no_socket(f"cannot use {self._socket} ({error.code().name})")
-        elif _is_rate_limit(error):
-            message = "the kubelet keeps rate-limiting; find the client that floods its socket"
-        else:
-            message = "the kubelet's reply is over 64 MiB; raise Volcano's gpuMemoryFactor"
-        return KubeletError(message)
+        if _is_rate_limit(error):
+            fix = "find the client that floods its socket"
+            return KubeletError("the kubelet keeps rate-limiting", fix, code="busy")
+        fix = "raise Volcano's gpuMemoryFactor"
+        return KubeletError("the kubelet's reply is over 64 MiB", fix, code="too-large")
 
 
 def _is_rate_limit(error: grpc.RpcError) -> bool:
@@ -102,7 +102,7 @@ def _is_rate_limit(error: grpc.RpcError) -> bool:
 
 def _no_socket(message: str) -> KubeletError:
     fix = "run as root, mount the kubelet's pod-resources directory and check --kubelet-socket"
-    return KubeletError(f"{message}; {fix}", NO_KUBELET_SOCKET)
+    return KubeletError(message, fix, code=NO_KUBELET_SOCKET)
 
 
 def _claims(container: pb.Container) -> tuple[str, ...]:

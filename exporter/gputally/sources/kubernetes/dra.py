@@ -4,9 +4,9 @@ from typing import Any
 
 import msgspec
 
+from gputally.clients.kubernetes import Api, ApiError
 from gputally.model.cluster import ClaimedDevice, MpsLimits, OfferedDevice
 from gputally.sources.kubernetes import objects
-from gputally.sources.kubernetes.api import Api, ApiError
 from gputally.sources.kubernetes.quantity import parse_quantity
 
 GROUPS = tuple(f"/apis/resource.k8s.io/{version}" for version in ("v1", "v1beta2", "v1beta1"))

@@ -7,13 +7,13 @@ from typing import Any, Generic, TypeVar
 
 import aiohttp
 
+from gputally.clients.credentials import Endpoint
+from gputally.clients.kubernetes import Api, ApiError
 from gputally.model.cluster import ClaimedDevice, Metadata, OfferedDevice
 from gputally.model.problems import Problem
 from gputally.model.text import as_text
-from gputally.sources.health import FORBIDDEN, Health
+from gputally.sources.health import Health
 from gputally.sources.kubernetes import dra, objects
-from gputally.sources.kubernetes.api import Api, ApiError
-from gputally.sources.kubernetes.credentials import Endpoint
 from gputally.sources.kubernetes.pod_record import Interest
 from gputally.sources.kubernetes.pods import PodStore
 from gputally.sources.kubernetes.watch import Watch
@@ -184,8 +184,7 @@ class ApiServer:
                 except ApiError as error:
                     self._claims[key], failure = None, error
             if failure:
-                code = FORBIDDEN if failure.status == 403 else ""
-                self.health.fail(str(failure), "claims", code=code)
+                self.health.fail(str(failure), "claims", code=failure.code)
             else:
                 self.health.ok("claims")
             self._changed()

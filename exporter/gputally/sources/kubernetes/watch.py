@@ -3,19 +3,18 @@
 import asyncio
 import random
 import time
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Generic, Protocol, TypeVar
 
 import msgspec
 
-from gputally.sources.health import FORBIDDEN, Health
-from gputally.sources.kubernetes.api import REQUEST_SECONDS, Api, ApiError, refusal
+from gputally.clients.kubernetes import Api, ApiError
+from gputally.sources.health import Health
 from gputally.sources.kubernetes.listing import Splitter
 from gputally.sources.kubernetes.objects import Object, ObjectMeta
 
 # The server is asked to end each watch in time. One that outlasts this has gone silent.
 WATCH_SECONDS = (45, 55)
-SILENCE_SECONDS = 5
 MAX_BACKOFF_SECONDS = 10
 
 T = TypeVar("T", bound=Object, contravariant=True)
@@ -24,15 +23,6 @@ V = TypeVar("V")
 
 class _List(msgspec.Struct):
     metadata: dict[str, object]
-
-
-class _Event(msgspec.Struct):
-    type: str
-    object: msgspec.Raw
-
-
-class _Status(msgspec.Struct):
-    code: int = 500
 
 
 class _Names(msgspec.Struct, rename="camel"):
@@ -94,7 +84,7 @@ class Watch(Generic[T, V]):
             except ApiError as error:
                 self._version, wait = "", error.retry_after
                 if failed := error.status != 410:  # expiry is routine; the next listing mends it
-                    report(str(error), FORBIDDEN if error.status == 403 else "")
+                    report(str(error), error.code)
             except msgspec.DecodeError:
                 self._version, failed = "", True
                 report("the answer is not Kubernetes's; check the server's address")
@@ -117,7 +107,7 @@ class Watch(Generic[T, V]):
     async def _read_listing(self, api: Api) -> None:
         splitter, listed, undecodable = Splitter(), {}, dict[str, str]()
         # Version 0 is served from the API server's cache; the watch then catches up.
-        async for chunk in _chunks(api, self._path, {**self._query, "resourceVersion": "0"}):
+        async for chunk in api.chunks(self._path, {**self._query, "resourceVersion": "0"}):
             for raw in splitter.feed(chunk):
                 metadata, item = self._item(raw, undecodable)
                 if item is not None:
@@ -130,17 +120,7 @@ class Watch(Generic[T, V]):
 
     async def _watch(self, api: Api, opened: Callable[[], None]) -> None:
         seconds = random.randint(*WATCH_SECONDS)
-        query = {
-            **self._query,
-            "watch": "true",
-            "allowWatchBookmarks": "true",
-            "resourceVersion": self._version,
-            "timeoutSeconds": str(seconds),
-        }
-        async for line in api.lines(self._path, query, seconds + SILENCE_SECONDS, opened):
-            event = msgspec.json.decode(line, type=_Event)
-            if event.type == "ERROR":
-                raise refusal(msgspec.json.decode(event.object, type=_Status).code, self._path)
+        async for event in api.watch(self._path, self._query, self._version, seconds, opened):
             if event.type == "BOOKMARK":
                 self._version = _names_of(event.object).resource_version
                 continue
@@ -164,12 +144,6 @@ class Watch(Generic[T, V]):
             return metadata, None
         undecodable.pop(_name(item.metadata), None)
         return item.metadata, item
-
-
-async def _chunks(api: Api, path: str, query: Mapping[str, str]) -> AsyncIterator[bytes]:
-    async with api._request(path, query, REQUEST_SECONDS) as response:
-        async for chunk in response.content.iter_any():
-            yield chunk
 
 
 def _names_of(raw: bytes | msgspec.Raw) -> ObjectMeta:

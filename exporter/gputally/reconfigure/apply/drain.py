@@ -1,0 +1,71 @@
+"""Cordoning a node, and keeping jobs out of a change's way."""
+
+import asyncio
+
+from gputally.clients.kubernetes import ApiError
+from gputally.reconfigure.apply.held_node import HeldNode, InterruptedRunError
+from gputally.reconfigure.apply.journal import HeldError
+from gputally.reconfigure.errors import ChangeError
+from gputally.reconfigure.objects import Pod
+from gputally.reconfigure.plan.blockers import blockers
+
+
+class Drain:
+    def __init__(self, held: HeldNode, evict: bool, has_agent: bool) -> None:
+        self._held, self._journal = held, held.journal
+        self._evicts, self._has_agent = evict, has_agent
+
+    async def run(self) -> None:
+        held = self._held
+        if not (await held.read()).spec.unschedulable:
+            await self._journal.record(unschedulable=True, cordoned=True)
+            await self._journal.event("Cordoned", "cordoned")
+        # The scheduler may still bind a pod that it placed just before the cordon.
+        await asyncio.sleep(held.timing.poll)
+        await held.wait(lambda: self._in_the_way(needs_agent=self._has_agent), held.timing.drain)
+        await self._journal.event("Drained", "no pod or process is in the way")
+
+    async def check_again(self) -> None:
+        """Waits for late pods. One that names its node or tolerates every taint passes a cordon."""
+        try:
+            await self._held.wait(
+                lambda: self._in_the_way(needs_agent=False), self._held.timing.drain
+            )
+        except HeldError:
+            raise
+        except (ChangeError, ApiError) as error:  # a rollback would disturb that pod just as much
+            raise InterruptedRunError(str(error)) from error
+
+    async def _in_the_way(self, *, needs_agent: bool) -> list[str]:
+        progress = self._journal.progress
+        # The process that made a change fail must not hold up its rollback too.
+        view = await self._held.view(ask_agent=self._has_agent and progress.phase != "undoing")
+        if not view.node.spec.unschedulable:
+            raise ChangeError("something else uncordoned it")
+        found = blockers(view, progress.change.original[0], progress.change.needs_idle_cards)
+        if needs_agent and progress.phase == "draining" and not view.has_agent:
+            return [*map(str, found), f"the agent cannot see the processes ({view.agent_problem})"]
+        # No job is ended for a change that something else would still hold up.
+        evicts = self._evicts and all(blocker.pod or blocker.may_end_with_pods for blocker in found)
+        return [
+            f"{blocker}{await self._evict(blocker.pod) if evicts and blocker.pod else ''}"
+            for blocker in found
+        ]
+
+    async def _evict(self, pod: Pod) -> str:
+        """Evicts the pod. Returns a remark if that was refused, as by a disruption budget."""
+        if pod.metadata.deletion_timestamp:
+            return ""
+        eviction = {
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": pod.ref._asdict(),
+            "deleteOptions": {"preconditions": {"uid": pod.metadata.uid}},
+        }
+        path = f"{pod.ref.path('pods')}/eviction"
+        try:
+            await self._held.cluster.api.create(path, eviction, once=True)
+        except ApiError as error:
+            return f" (not evicted: {error.said or error})"
+        await self._journal.event("Evicted", f"evicted pod {pod.ref}")
+        return ""

@@ -1,0 +1,212 @@
+"""Carrying out one node's plan: cordon, drain, change, verify, uncordon; or roll back."""
+
+import contextlib
+from typing import Literal, NamedTuple
+
+from msgspec.structs import replace
+
+from gputally.clients.kubernetes import ApiError
+from gputally.errors import GputallyError
+from gputally.model.text import as_text
+from gputally.reconfigure.apply.drain import Drain
+from gputally.reconfigure.apply.held_node import HeldNode, InterruptedRunError
+from gputally.reconfigure.apply.journal import HeldError
+from gputally.reconfigure.apply.logs import CrashLoopError, check_not_crashing, show_errors
+from gputally.reconfigure.apply.steps import take_step
+from gputally.reconfigure.change import VERSION, Change, Progress
+from gputally.reconfigure.cluster import POLICIES
+from gputally.reconfigure.components import Role
+from gputally.reconfigure.mismatches import mismatches
+from gputally.reconfigure.outcome import Outcome
+from gputally.reconfigure.plan import steps
+from gputally.reconfigure.plan.plans import Plan
+
+Verdict = Literal["done", "unchanged", "rolled-back", "stuck", "interrupted", "refused", "skipped"]
+
+
+class Result(NamedTuple):
+    node: str
+    verdict: Verdict
+    detail: str = ""
+
+
+class Run:
+    def __init__(self, held: HeldNode, plan: Plan, evict: bool) -> None:
+        self._held, self._plan, self._journal = held, plan, held.journal
+        # An unfinished change may itself have sent the agent away.
+        had_agent = plan.resumes and plan.change and plan.change.has_agent and held.cluster.agents
+        self._has_agent = plan.view.has_agent or bool(had_agent)
+        self._drain = Drain(held, evict, self._has_agent)
+
+    @property
+    def _change(self) -> Change:
+        return self._journal.progress.change
+
+    async def begin(self) -> None:
+        """Take the node, and write what all nodes share. The node itself is not changed yet."""
+        plan, found = self._plan, self._plan.progress
+        if found and (plan.resumes or not plan.change):
+            await self._journal.take(found, found)
+            return
+        assert plan.change
+        previous = found.previous if found and found.phase == "draining" else found
+        progress = Progress(
+            VERSION,
+            "draining",
+            plan.change,
+            cordoned=bool(found and found.cordoned and plan.view.node.spec.unschedulable),
+            previous=previous,
+            to_roll_back=plan.undoes,
+        )
+        await self._journal.take(found, progress)
+        try:
+            await self._prepare()
+        except HeldError:
+            raise
+        except GputallyError:
+            await self._give_up()
+            raise
+
+    async def finish(self) -> Result:
+        try:
+            return await self._finish()
+        except HeldError as error:
+            return self._result("refused", str(error))
+        except (InterruptedRunError, ApiError) as error:
+            with contextlib.suppress(GputallyError):
+                await self._journal.release(self._journal.progress)
+            fix = "it stays cordoned; run this again to resume, or gputally sharing rollback"
+            return self._result("interrupted", f"{error}; {fix}")
+
+    async def _finish(self) -> Result:
+        journal = self._journal
+        if not self._plan.change:
+            await self._give_up()
+            return self._result("done", "nothing had been changed")
+        try:
+            await self._drain.run()
+        except HeldError:
+            raise
+        except GputallyError as error:
+            if journal.progress.phase != "draining":
+                raise InterruptedRunError(str(error)) from error
+            await journal.event(
+                "Abandoned", f"giving up with nothing changed: {error}", warning=True
+            )
+            await self._give_up()
+            return self._result("unchanged", str(error))
+        if self._plan.undoes:
+            previous = journal.progress.previous or journal.progress
+            await journal.record(
+                phase="undoing", begun=previous.begun, previous=None, to_roll_back=False
+            )
+            return await self._undo()
+        return await self._apply()
+
+    def _result(self, verdict: Verdict, detail: str) -> Result:
+        return Result(self._held.name, verdict, detail)
+
+    async def _prepare(self) -> None:
+        held = self._held
+        for edit in self._plan.edits:
+            if await held.edit(edit):
+                await self._journal.event("ConfigAdded", f"added a config to {edit.config_map}")
+        for wiring in self._plan.wirings:
+            await held.cluster.api.patch(f"{POLICIES}/{wiring.policy.name}", wiring.patch)
+            await self._journal.event("PolicyChanged", f"set {wiring} in ClusterPolicy")
+
+        async def unmounted() -> list[str]:
+            held.known = await held.cluster.components()
+            serving = (await held.view()).components.values()
+            mounted = {ref for component in serving for ref in component.config_maps()}
+            wanted = (wiring.config_map for wiring in self._plan.wirings)
+            return [f"the operator has not mounted {ref}" for ref in wanted if ref not in mounted]
+
+        if self._plan.wirings:
+            await held.wait(unmounted)
+
+    async def _give_up(self) -> None:
+        """Leaves a node that is only draining as it was found. A stuck one keeps its cordon."""
+        progress = self._journal.progress
+        stuck = bool(progress.previous and progress.previous.phase == "stuck")
+        await self._close(progress.previous, uncordon=progress.cordoned and not stuck)
+
+    async def _close(self, progress: Progress | None, *, uncordon: bool) -> None:
+        await self._journal.release(progress, uncordon=uncordon)
+        if uncordon:
+            await self._journal.event("Uncordoned", "uncordoned")
+
+    async def _apply(self) -> Result:
+        journal, change = self._journal, self._change
+        try:
+            for number in range(max(journal.progress.begun, 1), len(change.steps) + 1):
+                step = change.steps[number - 1]
+                await journal.record(phase="applying", begun=number, previous=None)
+                await journal.event("Step", steps.describe(step))
+                await take_step(self._held, self._drain, step)
+            await self._verify(change.wanted)
+        except (HeldError, InterruptedRunError):
+            raise
+        except GputallyError as error:
+            await self._report("Failed", error)
+            await journal.record(phase="undoing", problem=str(error), previous=None)
+            return await self._undo()
+        await journal.event("Applied", f"verified: {change.wanted.summary}")
+        progress = journal.progress
+        await self._close(replace(progress, phase="applied"), uncordon=progress.cordoned)
+        return self._result("done", change.wanted.summary)
+
+    async def _undo(self) -> Result:
+        journal, change = self._journal, self._change
+        problem = as_text(journal.progress.problem, 1000)
+        try:
+            for number in range(journal.progress.begun, 0, -1):
+                step = change.steps[number - 1].reversed()
+                await journal.record(begun=number)
+                await journal.event("Step", f"rolling back: {steps.describe(step)}")
+                await take_step(self._held, self._drain, step)
+            reached = await self._verify(*change.original)
+        except (HeldError, InterruptedRunError, ApiError):
+            raise
+        except GputallyError as error:
+            await self._report("RollbackFailed", error)
+            problem = "; ".join(filter(None, [problem, f"the rollback failed: {error}"]))
+            await journal.release(replace(journal.progress, phase="stuck", problem=problem))
+            fix = "it stays cordoned; remove the cause, then run gputally sharing rollback"
+            return self._result("stuck", f"{problem}; {fix}")
+        await journal.event("RolledBack", f"verified: back to {reached.summary}")
+        progress = journal.progress
+        await self._close(
+            replace(progress, phase="rolled-back", begun=0), uncordon=progress.cordoned
+        )
+        if self._plan.target is None:
+            return self._result("done", reached.summary)
+        return self._result("rolled-back", problem or "finished an interrupted rollback")
+
+    async def _verify(self, *acceptable: Outcome) -> Outcome:
+        """Waits for one of them to show twice running, since old resources linger a moment."""
+        matched: list[Outcome] = []
+        roles: list[Role] = [acceptable[0].plugin, "discovery"]
+        if any(outcome.is_mps for outcome in acceptable):
+            roles.insert(0, "mps")
+
+        async def outstanding() -> list[str]:
+            view = await self._held.view(ask_agent=self._has_agent)
+            found = [mismatches(outcome, view) for outcome in acceptable]
+            if reasons := min(found, key=len):
+                await check_not_crashing(self._held, view, *roles)
+            elif self._has_agent and not view.cards:
+                reasons = [f"the agent shows no card ({view.agent_problem})"]
+            matched[:] = [] if reasons else [*matched, acceptable[found.index(reasons)]]
+            return reasons or (["checking once more"] if len(matched) < 2 else [])
+
+        await self._held.wait(outstanding)
+        return matched[-1]
+
+    async def _report(self, reason: str, error: GputallyError) -> None:
+        await self._journal.event(reason, f"failed: {error}", warning=True)
+        if isinstance(error, CrashLoopError):  # the other pods would only tell of its effects
+            return
+        roles = {role for step in self._change.steps for role in steps.ROLES[step.kind]}
+        with contextlib.suppress(ApiError):
+            await show_errors(self._held, *roles, self._change.wanted.plugin)
