@@ -137,6 +137,24 @@ async def test_an_agent_that_restarts_without_the_api_server_bills_nothing_twice
     assert charged(node, "a") == about(80 / 4, within=0.3)
 
 
+@on(A100)
+async def test_a_kubelet_that_restarts_without_the_api_server_bills_nothing_twice(node):
+    await begin(node)
+    job = DevicePlugin(node, replicas=4).give(pod("a"), node.cards[0])
+    node.start_process(job, GIB, 20)
+    await sleep(10)
+    node.api.set_state("down")
+    node.kubelet_state = "bare"
+    await sleep(3)
+    node.kubelet_state = "up"
+    await sleep(47)
+    node.api.set_state("up")
+    await sleep(20)
+    node.finish_pod(job)
+    await sleep(15)
+    assert charged(node, "a") == about(80 / 4)
+
+
 @pytest.mark.parametrize("phase", ["Running", "Failed"])
 @on(A100, A100)
 async def test_a_node_that_was_off_for_three_days_bills_none_of_them(node, phase):

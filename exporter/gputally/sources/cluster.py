@@ -91,16 +91,16 @@ class ClusterSource:
     def _pods_and_grants(self) -> tuple[dict[str, Pod], dict[str, PodGrants]]:
         """The API server's pods, and a provisional one for each that only the kubelet knows."""
         pods, grants = dict(self.api.pods.pods), dict(self.kubelet.joined.grants)
-        awaiting = {
-            (pod.namespace, pod.name): uid
-            for uid, pod in pods.items()
-            if pod.ended_at is None and not (uid in grants and grants[uid].final)
-        }
+        live = {(pod.namespace, pod.name): uid for uid, pod in pods.items() if not pod.ended_at}
         overdue = self.kubelet.strangers()
         for name, containers in self.kubelet.joined.strangers.items():
-            if name in awaiting:  # told of since the kubelet's answer, which is being asked again
-                grants[awaiting[name]] = PodGrants(containers, final=False)
+            known = live.get(name)
+            if known and known not in self.kubelet.joined.missing:
+                # It was told of since the kubelet's answer, and the kubelet is being asked again.
+                grants[known] = PodGrants(containers, final=False)
             elif name in overdue:
+                if known:  # it may be that very pod, whose use must not be billed beside its share
+                    del pods[known]
                 uid = provisional_uid(*name)
                 pods[uid] = Pod(uid, *name, tuple(map(Container, containers)), admitted=True)
                 grants[uid] = PodGrants(containers, final=False)
