@@ -40,7 +40,7 @@ fuzz: $(VENV)/.dev
 generate: $(VENV)/.dev
 	$(BIN)/python -m grpc_tools.protoc -I exporter --python_out=exporter --pyi_out=exporter \
 		exporter/gputally/sources/kubelet/podresources.proto
-	$(BIN)/python -m gputally.agent.reference > docs/metrics.md
+	$(BIN)/python -m gputally.metrics.reference > docs/metrics.md
 	$(BIN)/python -m dashboards
 	deploy/kustomize/generate
 

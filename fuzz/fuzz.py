@@ -14,6 +14,7 @@ import atheris
 with atheris.instrument_imports(include=["gputally"]):
     from gputally.agent.settings import load_config
     from gputally.agent.web_config import WebConfig
+    from gputally.allocators import hami, mps
     from gputally.chargeback import rates
     from gputally.files import InputError
     from gputally.ledger import checkpoint
@@ -21,7 +22,6 @@ with atheris.instrument_imports(include=["gputally"]):
     from gputally.reconfigure import geometry, target
     from gputally.reconfigure.errors import ChangeError
     from gputally.recording import reader
-    from gputally.sharing import hami, mps
     from gputally.sources import cgroup, dcgm, hami_region
     from gputally.sources.kubernetes.quantity import parse_quantity
 

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gputally.agent.exposition import render
+from gputally.metrics.exposition import render
 from gputally.model.snapshot import Snapshot, TenantUsage
 from tests.support.agent import Metrics
 

@@ -3,7 +3,7 @@
 import pytest
 
 from gputally.agent.settings import Config
-from gputally.sharing.resources import Resources
+from gputally.allocators.resources import Resources
 from gputally.simulator.allocators import DevicePlugin, Hami
 from gputally.simulator.dra import HAMI, DraDriver
 from gputally.simulator.hardware import A100, GIB, H100, Model

@@ -8,8 +8,8 @@ from decimal import Decimal
 
 from click.testing import CliRunner
 
-from gputally.agent import exposition
 from gputally.cli import main
+from gputally.metrics import exposition
 from gputally.model.snapshot import Snapshot
 from tests.support.programs import require
 from tests.support.prometheus import prometheus

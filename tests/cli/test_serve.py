@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from gputally.agent import reference
 from gputally.agent.settings import load_config
 from gputally.cli import main
 from gputally.files import InputError
+from gputally.metrics import reference
 from gputally.simulator.allocators import DevicePlugin
 from gputally.simulator.hardware import A100, GIB
 from gputally.simulator.pods import SimPod

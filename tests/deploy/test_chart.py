@@ -11,8 +11,8 @@ import yaml
 
 from gputally import __version__
 from gputally.agent.settings import Config, load_config
+from gputally.allocators.reconfiguration import HAMI_MIG_LOCK
 from gputally.cli.commands.serve import command as serve
-from gputally.sharing.reconfiguration import HAMI_MIG_LOCK
 from gputally.sources.hami import ROOTS
 from gputally.sources.nvml.library import DRIVER_DIRECTORIES
 from tests.deploy.chart import CHART, DEPLOY, EXAMPLES, documents, one, render

@@ -4,8 +4,8 @@ import pickle
 
 import msgspec
 
-from gputally.agent.exposition import render
 from gputally.ledger import checkpoint
+from gputally.metrics.exposition import render
 from gputally.model.snapshot import Snapshot
 from gputally.simulator.pods import SimPod
 from gputally.sources.kubernetes import objects, pods
@@ -16,7 +16,7 @@ from tests.support.replay import Replay
 
 def footprint(node):
     series = render([Snapshot("n", counters=node.ledger.counters())]).count(b"\ngputally_")
-    return series, len(checkpoint.encode(node.ledger.books)), len(pickle.dumps(node))
+    return series, len(checkpoint.encode(node.ledger.state)), len(pickle.dumps(node))
 
 
 def test_ten_thousand_pods_of_ever_new_tenants_leave_nothing_behind():

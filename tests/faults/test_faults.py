@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from gputally.ledger import keeper
-from gputally.ledger.books import Moment
+from gputally.ledger import saving
+from gputally.ledger.state import Moment
 from gputally.simulator.allocators import DevicePlugin
 from gputally.simulator.hardware import A100, GIB, MIB
 from gputally.simulator.pods import SimPod
@@ -205,7 +205,7 @@ def test_fifty_pods_start_and_end_each_second_under_reused_names(node, start_age
 
 @pytest.mark.parametrize("step", [-7200, 7200])
 def test_the_clock_steps(step, node, start_agent, monkeypatch):
-    began, real = time.monotonic(), keeper.now
+    began, real = time.monotonic(), saving.now
     agent = witnessed(start_agent(node))
     eventually(lambda: agent.scrape().series("gpu_seconds_total"))
     before = agent.counters.total("gpu_seconds_total", gpu="0")
@@ -214,7 +214,7 @@ def test_the_clock_steps(step, node, start_agent, monkeypatch):
         moment = real()
         return Moment(moment.wall + step, moment.uptime, moment.boot)
 
-    monkeypatch.setattr(keeper, "now", stepped)
+    monkeypatch.setattr(saving, "now", stepped)
     eventually(lambda: agent.scrape().by("gpu", "gpu_seconds_total")["0"] > before + 1)
     assert agent.counters.total("gpu_seconds_total", gpu="0") <= time.monotonic() - began
     assert agent.scrape().by("pod", "container_memory_used_bytes") == {"a": GIB}

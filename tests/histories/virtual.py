@@ -19,9 +19,9 @@ import aiohttp
 from gputally.agent import observer
 from gputally.agent.loop import Agent
 from gputally.agent.settings import Settings
-from gputally.ledger import keeper
-from gputally.ledger.books import Moment
+from gputally.ledger import saving
 from gputally.ledger.checkpoint import Checkpoint, decode
+from gputally.ledger.state import Moment
 from gputally.model.hardware import Card, GpuProcess, Instance, Process, Reading
 from gputally.simulator import kubelet
 from gputally.simulator.hardware import DriverState, make_cards
@@ -190,8 +190,8 @@ class VirtualNode(SimNode):
 
     async def stop_agent(self, kill=False):
         """A kill leaves the last checkpoint as it is."""
-        saving = mock.patch.object(keeper.Keeper, "save", mock.AsyncMock())
-        with saving if kill else contextlib.nullcontext():
+        unsaved = mock.patch.object(saving.SavedLedger, "save", mock.AsyncMock())
+        with unsaved if kill else contextlib.nullcontext():
             self.agent_task.cancel()
             with contextlib.suppress(asyncio.CancelledError):
                 await self.agent_task
@@ -299,7 +299,7 @@ def _wired_to(node):
     replacements = [
         (time, "time", wall),
         (time, "monotonic", loop.time),
-        (keeper, "now", lambda: Moment(wall(), loop.time() - node.booted_at, node.boot)),
+        (saving, "now", lambda: Moment(wall(), loop.time() - node.booted_at, node.boot)),
         (asyncio, "to_thread", without_a_thread),
         (Checkpoint, "save", lambda _, data: setattr(node, "checkpoint", data)),
         (Checkpoint, "load", lambda *_: node.checkpoint and decode(node.checkpoint)),

@@ -181,14 +181,14 @@ def test_an_annotation_edited_while_the_agent_is_away_changes_nothing(make_node,
 def test_format_1_opens_whole(tmp_path):
     """The file was written by the first release: one of four replicas, held for 100 s."""
     shutil.copy(VERSION_1, tmp_path / "ledger.json")
-    books = checkpoint.Checkpoint(tmp_path).load("gpu-1")
-    stored = json.loads(checkpoint.encode(books))["books"]
+    state = checkpoint.Checkpoint(tmp_path).load("gpu-1")
+    stored = json.loads(checkpoint.encode(state))["books"]
     assert contains(stored, json.loads(VERSION_1.read_text())["books"])
     node = Replay()
     node.stop_agent()
     node.start("a", compute=0.2)
     node.wait(160)
-    node.ledger = Ledger(books, 10)
+    node.ledger = Ledger(state, 10)
     node.sample()
     totals = node.totals(tenant="team")
     assert (totals["allocated_seconds"], totals["unmeasured_seconds"]) == (40, 15)

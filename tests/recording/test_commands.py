@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
+from gputally.allocators.reconfiguration import HAMI_MIG_LOCK
 from gputally.cli import main
 from gputally.cli.commands import demo, record
 from gputally.cli.commands.demo import settings_for
@@ -20,7 +21,6 @@ from gputally.files import InputError
 from gputally.recording import format as file_format
 from gputally.recording import headroom, reader
 from gputally.recording.record import Recorder, Request
-from gputally.sharing.reconfiguration import HAMI_MIG_LOCK
 from gputally.simulator.allocators import DevicePlugin
 from gputally.simulator.driver import device_file
 from gputally.simulator.hardware import GIB, T4

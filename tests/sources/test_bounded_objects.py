@@ -8,7 +8,7 @@ import msgspec
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gputally import sharing
+from gputally import allocators
 from gputally.agent.settings import Config
 from gputally.simulator.allocators import DevicePlugin
 from gputally.simulator.hardware import A100
@@ -17,7 +17,9 @@ from gputally.sources.kubernetes import dra, objects
 from gputally.sources.kubernetes.listing import Splitter
 from gputally.sources.kubernetes.pod_record import Interest, to_record
 
-INTEREST = Interest(sharing.ANNOTATIONS | Config().pod_keys, sharing.VARIABLES, sharing.is_pinned)
+INTEREST = Interest(
+    allocators.ANNOTATIONS | Config().pod_keys, allocators.VARIABLES, allocators.is_pinned
+)
 TEXT = st.text(st.sampled_from('{}[]",\\ :aé\n'))
 JSON = st.recursive(
     TEXT | st.integers(), lambda c: st.lists(c) | st.dictionaries(TEXT, c), max_leaves=8
@@ -47,7 +49,7 @@ def test_a_listing_is_never_held_whole():
 def test_a_pod_that_is_stuffed_everywhere_leaves_a_small_record_that_still_bills():
     many = range(30_000)
     main = SimContainer(
-        limits={"nvidia.com/gpu": 1}, env=dict.fromkeys(sharing.VARIABLES, "x" * 10**6)
+        limits={"nvidia.com/gpu": 1}, env=dict.fromkeys(allocators.VARIABLES, "x" * 10**6)
     )
     pod = SimPod(
         "team",

@@ -1,10 +1,10 @@
 """Short ways to write the facts that allocators are given."""
 
-from gputally import sharing
+from gputally import allocators
+from gputally.allocators.facts import Facts
+from gputally.allocators.resources import Resources
 from gputally.model.cluster import Cluster, Container, Grant, Metadata, Pod, PodGrants
 from gputally.model.hardware import Card, Instance
-from gputally.sharing.facts import Facts
-from gputally.sharing.resources import Resources
 
 MIB = 2**20
 GPU = "nvidia.com/gpu"
@@ -52,7 +52,7 @@ def holdings(*pods, cards=CARDS, allocatable=(), node=None, in_use=None, resourc
         grants={each.uid: PodGrants(grants, True) for each, grants in pods},
         **cluster,
     )
-    return sharing.holdings(Facts(view, cards, resources or Resources(), in_use or {}))
+    return allocators.holdings(Facts(view, cards, resources or Resources(), in_use or {}))
 
 
 def shares(found):

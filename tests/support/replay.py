@@ -5,9 +5,9 @@ from msgspec.structs import replace
 from gputally.agent.pipeline import Pipeline
 from gputally.agent.settings import Config
 from gputally.ledger import checkpoint
-from gputally.ledger.books import Moment
 from gputally.ledger.evidence import Evidence
 from gputally.ledger.ledger import Ledger
+from gputally.ledger.state import Moment
 from gputally.model.cluster import Cluster, Container, Grant, Metadata, Pod, PodGrants
 from gputally.model.hardware import Card, GpuProcess, Process
 
@@ -78,7 +78,7 @@ class Replay:
         self.ledger.advance(*self._attribute(), self._moment())
 
     def stop_agent(self):
-        self._checkpoint, self.ledger = checkpoint.encode(self.ledger.books), None
+        self._checkpoint, self.ledger = checkpoint.encode(self.ledger.state), None
 
     def start_agent(self, *, state_lost=False):
         self.ledger = Ledger(checkpoint.decode(self._checkpoint), 2 * self.interval)

@@ -7,7 +7,7 @@ import promql_parser
 import pytest
 import yaml
 
-from gputally.agent.catalogue import GROUPS, PREFIX
+from gputally.metrics.catalogue import GROUPS, PREFIX
 from tests.views.grafana import BOARDS, ROOT, RULES, filled, label_values, variables_of
 
 DATASOURCE = {"type": "prometheus", "uid": "${datasource}"}

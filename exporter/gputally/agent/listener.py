@@ -70,10 +70,14 @@ class Listener:
 
     def _make_room(self) -> None:
         """Drops the busiest peer's oldest. To refuse the newest would let a flood fail probes."""
-        self._peers = {each: peer for each, peer in self._peers.items() if each.fileno() != -1}
+        self._peers = {
+            connection: peer
+            for connection, peer in self._peers.items()
+            if connection.fileno() != -1
+        }
         if len(self._peers) >= MAX_CONNECTIONS:
             counts = Counter(self._peers.values())
-            victim = max(self._peers, key=lambda each: counts[self._peers[each]])
+            victim = max(self._peers, key=lambda connection: counts[self._peers[connection]])
             del self._peers[victim]
             with contextlib.suppress(OSError):
                 victim.shutdown(socket.SHUT_RDWR)  # its transport notices, and closes it

@@ -7,12 +7,12 @@ import time
 
 from msgspec.structs import replace
 
-from gputally.agent.courtesy import Courtesy
 from gputally.agent.observer import Observation, Observer
 from gputally.agent.pipeline import Pipeline
+from gputally.agent.release import DriverRelease
 from gputally.agent.settings import Settings
 from gputally.attribution.tenants import sum_by_tenant
-from gputally.ledger import keeper
+from gputally.ledger import saving
 from gputally.ledger.evidence import Evidence
 from gputally.ledger.ledger import Ledger
 from gputally.model.problems import Problem
@@ -32,12 +32,14 @@ class NewContainerNeededError(Exception):
 class Agent:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self._patience = 2 * settings.interval + DEADLINE_SECONDS + 1  # after which a sample is old
+        self._max_sample_age = 2 * settings.interval + DEADLINE_SECONDS + 1
         self._observer = Observer(settings)
         self._cluster = self._observer.cluster
-        self._courtesy = Courtesy(settings.host_root, settings.config.resources)
+        self._release = DriverRelease(settings.host_root, settings.config.resources)
         self._pipeline = Pipeline(settings.config)
-        self._keeper = keeper.Keeper(settings.node_name, settings.state_dir, self._patience)
+        self._saved = saving.SavedLedger(
+            settings.node_name, settings.state_dir, self._max_sample_age
+        )
         self._observation = Observation()
         self._snapshot = Snapshot(settings.node_name, sources=self._observer.statuses())
         self._suspected: tuple[Problem, ...] = ()
@@ -47,8 +49,8 @@ class Agent:
 
     def snapshot(self) -> Snapshot:
         """The latest sample, without its gauges if sampling has stalled."""
-        if self._snapshot.counters is not self._keeper.served:
-            self._snapshot = replace(self._snapshot, counters=self._keeper.served)
+        if self._snapshot.counters is not self._saved.served:
+            self._snapshot = replace(self._snapshot, counters=self._saved.served)
         return replace(self._snapshot, cards=(), tenants=()) if self._stalled() else self._snapshot
 
     def why_unready(self) -> str:
@@ -66,11 +68,11 @@ class Agent:
                 tasks.create_task(self._save_ledger())
                 await self._sample_for_ever()
         finally:
-            await self._keeper.close()
+            await self._saved.close()
 
     def _stalled(self) -> bool:
         slowness = min(self._observer.driver.seconds_of_progress(), _SLOWEST_READING_SECONDS)
-        return time.monotonic() - self._sampled_at > self._patience + slowness
+        return time.monotonic() - self._sampled_at > self._max_sample_age + slowness
 
     async def _sample_for_ever(self) -> None:
         # The node may be in the middle of a change, so the driver is not opened before it is known.
@@ -95,7 +97,7 @@ class Agent:
         began = time.monotonic()
         self._observation = await self._observer.observe()
         ledger = self._ledger()
-        cards, moment = self._attribute(), keeper.now()
+        cards, moment = self._attribute(), saving.now()
         self._observer.follow(self._pipeline.holdings)
         if ledger:
             ledger.advance(cards, self._evidence(), moment, took=time.monotonic() - began)
@@ -122,12 +124,12 @@ class Agent:
         """Between samples: the driver must be let go within a second, and a pod can be brief."""
         noticed = None
         while True:
-            polling = self._courtesy.needs_polling() or self._observer.hami.in_use
+            polling = self._release.needs_polling() or self._observer.hami.in_use
             await _wait(self._cluster.changed, _LOCK_POLL_SECONDS if polling else 0.8)
             self._consider_releasing()
             if (ledger := self._ledger()) and (view := self._cluster.view()) is not noticed:
                 noticed = view
-                ledger.notice(self._attribute(), self._evidence(), keeper.now())
+                ledger.notice(self._attribute(), self._evidence(), saving.now())
                 await asyncio.sleep(0.1)  # a burst of events is handled once
 
     async def _save_ledger(self) -> None:
@@ -136,12 +138,12 @@ class Agent:
             self._save_now.clear()
             if ledger := self._ledger():
                 if self._cluster.api.pods_listed:
-                    ledger.books.pins = self._cluster.api.pods.pins()
-                    ledger.books.replicas = self._pipeline.holdings.replicas
-                await self._keeper.save()
+                    ledger.state.pins = self._cluster.api.pods.pins()
+                    ledger.state.replicas = self._pipeline.holdings.replicas
+                await self._saved.save()
 
     def _consider_releasing(self) -> None:
-        driver, reason = self._observer.driver, self._courtesy.reason(self._cluster.view())
+        driver, reason = self._observer.driver, self._release.reason(self._cluster.view())
         if bool(reason) != driver.released:
             log.info(f"letting go of the driver: {reason}" if reason else "taking the driver back")
             driver.set_released(bool(reason))
@@ -157,10 +159,10 @@ class Agent:
 
     def _open_ledger(self) -> Ledger | None:
         """None while another agent has the state directory."""
-        if self._keeper.ledger is None and (ledger := self._keeper.open()):
-            self._cluster.api.pods.restore_pins(ledger.books.pins)
-            self._pipeline.restore_replicas(ledger.books.replicas)
-        return self._keeper.ledger
+        if self._saved.ledger is None and (ledger := self._saved.open()):
+            self._cluster.api.pods.restore_pins(ledger.state.pins)
+            self._pipeline.restore_replicas(ledger.state.replicas)
+        return self._saved.ledger
 
     def _evidence(self) -> Evidence:
         api, kubelet = self._cluster.api, self._cluster.kubelet

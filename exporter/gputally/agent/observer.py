@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gputally import sharing
+from gputally import allocators
 from gputally.agent.restart import Restarts
 from gputally.agent.settings import Settings
 from gputally.clients import credentials
@@ -43,7 +43,7 @@ class Observer:
             else credentials.in_cluster,
             settings.kubelet_socket,
             interest=Interest(
-                sharing.ANNOTATIONS | config.pod_keys, sharing.VARIABLES, sharing.is_pinned
+                allocators.ANNOTATIONS | config.pod_keys, allocators.VARIABLES, allocators.is_pinned
             ),
             namespace_keys=config.namespace_keys,
             ignored_resources=config.resources.per_unit,
@@ -74,7 +74,7 @@ class Observer:
         reading = await self.driver.read()
         self.cluster.tidy()
         cards = self._cards = self._complete(reading.cards)
-        pids = {each.pid for card in cards for each in card.processes or ()}
+        pids = {process.pid for card in cards for process in card.processes or ()}
         processes = self._processes.identify(pids)
         # A pod that begins or stops using a card shows before a silent watch is found out.
         users = {process.scopes[:1] for process in processes.values()}
@@ -86,7 +86,7 @@ class Observer:
     def follow(self, holdings: Holdings) -> None:
         """The allocations say which of HAMi's files are worth reading."""
         self.hami.in_use = holdings.hami_files
-        directories = (each.cache_directories for each in holdings.allocations)
+        directories = (allocation.cache_directories for allocation in holdings.allocations)
         self.hami.wanted = frozenset(filter(None, directories))
 
     def statuses(self) -> tuple[SourceStatus, ...]:
@@ -96,7 +96,7 @@ class Observer:
             sources.append(self.hami.health)
         if self._dcgm:
             sources.append(self._dcgm.health)
-        return tuple(each.status() for each in sources)
+        return tuple(source.status() for source in sources)
 
     def problems(self) -> tuple[Problem, ...]:
         found = [

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Mapping
 
 from msgspec.structs import replace
 
-from gputally import sharing
+from gputally import allocators
 from gputally.agent.settings import Config
+from gputally.allocators.facts import UNKNOWN_DEVICE, Facts
 from gputally.attribution.cards import Attributor, HamiCounts
 from gputally.attribution.mps_server import MpsServers
 from gputally.attribution.owners import Observed, PodIndex
@@ -15,7 +16,6 @@ from gputally.model.cluster import Cluster
 from gputally.model.hardware import Card, Device, Process
 from gputally.model.problems import Problem
 from gputally.model.snapshot import CardUsage
-from gputally.sharing.facts import UNKNOWN_DEVICE, Facts
 
 
 class Pipeline:
@@ -54,7 +54,7 @@ class Pipeline:
         if cluster_changed or (layouts, in_use) != (self._facts.cards, self._facts.in_use):
             config, replicas = self._config, self._earlier_replicas | self.holdings.replicas
             self._facts = Facts(self.cluster, layouts, config.resources, in_use, replicas)
-            self.holdings = sharing.holdings(self._facts)
+            self.holdings = allocators.holdings(self._facts)
             self._attributor = Attributor(self.cluster, self.holdings, config, self._mps_servers)
         return tuple(self._attributor.attribute(card, self._observed, hami) for card in cards)
 

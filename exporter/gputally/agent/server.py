@@ -8,11 +8,12 @@ from collections.abc import AsyncIterator, Callable, Sequence
 import msgspec
 from aiohttp import web
 
-from gputally.agent import exposition, page
+from gputally.agent import page
 from gputally.agent.access import Access
 from gputally.agent.listener import Listener, bound
 from gputally.agent.loop import Agent
 from gputally.agent.web_config import WebConfig
+from gputally.metrics import exposition
 from gputally.model.snapshot import Snapshot, SnapshotReply
 
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -81,7 +82,9 @@ async def serving(
         with bound(host, port) as sockets:
             async with asyncio.TaskGroup() as group:
                 tasks = [group.create_task(agent.run()) for agent in agents]
-                tasks += [group.create_task(listener.accept_from(each)) for each in sockets]
+                tasks += [
+                    group.create_task(listener.accept_from(listening)) for listening in sockets
+                ]
                 yield sockets[0].getsockname()[1]
                 for task in tasks:
                     task.cancel()

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from msgspec.structs import astuple
 
+from gputally.allocators.resources import Resources
 from gputally.attribution.identity import Naming
 from gputally.files import load_yaml
-from gputally.sharing.resources import Resources
 
 
 class Config(Naming, frozen=True):

@@ -39,10 +39,10 @@ class Attributor:
         self._holdings = holdings
         self._naming = naming
         self._identities: dict[str, Identity] = {}
-        self._given = {(each.uid, each.device) for each in holdings.allocations}
+        self._given = {(allocation.uid, allocation.device) for allocation in holdings.allocations}
         self._by_card: dict[str, list[Allocation]] = defaultdict(list)
-        for each in holdings.allocations:
-            self._by_card[each.device.gpu_uuid].append(each)
+        for allocation in holdings.allocations:
+            self._by_card[allocation.device.gpu_uuid].append(allocation)
 
     def attribute(self, card: Card, observed: Observed, hami: HamiCounts) -> CardUsage:
         held = self._by_card.get(card.uuid, ())
@@ -59,9 +59,9 @@ class Attributor:
         )
         instances_compute = None if card.partly_hidden else total(mig.compute_ratio for mig in migs)
         containers = tuple(
-            self._container(card, each, each.owner, observed, hami)
-            for each in claimants
-            if isinstance(each.owner, Place)
+            self._container(card, claimant, claimant.owner, observed, hami)
+            for claimant in claimants
+            if isinstance(claimant.owner, Place)
         )
         used, others = _remainders(card, claimants, observed)
         return CardUsage(
@@ -95,7 +95,9 @@ class Attributor:
         pod, held = place.pod, claimant.allocation
         settled = pod.uid in self._holdings.settled
         nothing = 0 if settled or pod.ended_at is not None else None  # is "nothing" known yet?
-        profiles = (each.profile for each in card.instances if each.uuid == claimant.mig_uuid)
+        profiles = (
+            instance.profile for instance in card.instances if instance.uuid == claimant.mig_uuid
+        )
         return ContainerUsage(
             namespace=pod.namespace,
             pod=pod.name,
@@ -159,19 +161,25 @@ def _remainders(
     used = card.memory_used
     # The whole card's figure needs more privilege.
     if used is None and card.instances and not card.partly_hidden:
-        used = total({each.gpu_instance: each.memory_used for each in card.instances}.values())
+        used = total(
+            {instance.gpu_instance: instance.memory_used for instance in card.instances}.values()
+        )
     if card.processes is None:
         return used, () if used is None else (OtherUsage("unexplained", used, ()),)
     if used is not None:
         # The two are read moments apart, so the processes can add up to more than the card did.
-        used = max(used, sum(each.memory or 0 for each in claimants))
-    explained = sum(each.memory or 0 for each in claimants if each.owner != "unexplained")
+        used = max(used, sum(claimant.memory or 0 for claimant in claimants))
+    explained = sum(
+        claimant.memory or 0 for claimant in claimants if claimant.owner != "unexplained"
+    )
     others = []
     for owner in _OTHER_OWNERS:
-        own = [each for each in claimants if each.owner == owner]
-        memory = total(each.memory for each in own)
+        own = [claimant for claimant in claimants if claimant.owner == owner]
+        memory = total(claimant.memory for claimant in own)
         if owner == "unexplained":
             memory = None if used is None else used - explained
-        processes = tuple(one for each in own for one in _processes(each, observed))
-        others.append(OtherUsage(owner, memory, processes, total(each.compute for each in own)))
+        processes = tuple(one for claimant in own for one in _processes(claimant, observed))
+        others.append(
+            OtherUsage(owner, memory, processes, total(claimant.compute for claimant in own))
+        )
     return used, tuple(others)

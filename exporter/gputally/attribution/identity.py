@@ -100,7 +100,7 @@ class Naming(_Section, frozen=True):
 
     @property
     def namespace_keys(self) -> frozenset[str]:
-        keys = (each.namespace_label or each.namespace_annotation for each in self.tenants)
+        keys = (rule.namespace_label or rule.namespace_annotation for rule in self.tenants)
         return frozenset(filter(None, keys))
 
     @property

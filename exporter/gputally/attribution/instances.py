@@ -12,22 +12,25 @@ def usage(
     card: Card, instance: Instance, claimants: Sequence[Claimant], allocations_known: bool
 ) -> InstanceUsage:
     siblings = card.siblings_of(instance)
-    on = {each.uuid: [one for one in claimants if one.mig_uuid == each.uuid] for each in siblings}
+    on = {
+        sibling.uuid: [one for one in claimants if one.mig_uuid == sibling.uuid]
+        for sibling in siblings
+    }
     own = on[instance.uuid]
-    everyone = [one for each in on.values() for one in each]
+    everyone = [one for users in on.values() for one in users]
 
     # The driver gives both figures for the whole GPU instance, which siblings must count once.
     memory = instance.memory_used
     if memory is not None:
-        listed = sum(each.memory or 0 for each in everyone)
+        listed = sum(claimant.memory or 0 for claimant in everyone)
         overhead = max(0, memory - listed) if instance is siblings[0] else 0
-        memory = sum(each.memory or 0 for each in own) + overhead
+        memory = sum(claimant.memory or 0 for claimant in own) + overhead
     compute = gpu_instance_compute(card, instance)
     if compute is not None and len(siblings) > 1:
-        if any(each.compute for each in everyone):
-            compute = sum(each.compute or 0 for each in own)
+        if any(claimant.compute for claimant in everyone):
+            compute = sum(claimant.compute or 0 for claimant in own)
         else:
-            compute *= instance.slices / sum(each.slices for each in siblings)
+            compute *= instance.slices / sum(sibling.slices for sibling in siblings)
 
     return InstanceUsage(
         mig_uuid=instance.uuid,
@@ -35,6 +38,7 @@ def usage(
         size_ratio=card.size_of(instance),
         memory_total_bytes=card.memory_of(instance),
         memory_used_bytes=memory,
-        allocated_ratio=sum(each.share for each in own) or (0 if allocations_known else None),
+        allocated_ratio=sum(claimant.share for claimant in own)
+        or (0 if allocations_known else None),
         compute_ratio=compute,
     )

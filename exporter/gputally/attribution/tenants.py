@@ -11,15 +11,21 @@ from gputally.model.snapshot import CardUsage, ContainerUsage, TenantUsage
 def sum_by_tenant(cards: Iterable[CardUsage]) -> tuple[TenantUsage, ...]:
     groups: dict[tuple[str, str, str, Sharing, str], list[ContainerUsage]] = defaultdict(list)
     for card in cards:
-        for each in card.containers:
-            key = each.identity.tenant, each.namespace, card.model, card.sharing, each.mig_profile
-            groups[key].append(each)
+        for container in card.containers:
+            key = (
+                container.identity.tenant,
+                container.namespace,
+                card.model,
+                card.sharing,
+                container.mig_profile,
+            )
+            groups[key].append(container)
     return tuple(
         TenantUsage(
             *key,
-            allocated_gpus=total([each.allocated_ratio for each in members]),
-            compute_gpus=total([each.compute_ratio for each in members]),
-            memory_used_bytes=total([each.memory_used_bytes for each in members]),
+            allocated_gpus=total([container.allocated_ratio for container in members]),
+            compute_gpus=total([container.compute_ratio for container in members]),
+            memory_used_bytes=total([container.memory_used_bytes for container in members]),
         )
         for key, members in groups.items()
     )

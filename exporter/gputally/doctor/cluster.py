@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from gputally.allocators.resources import Resources
 from gputally.clients.agent_pods import NAME_LABEL, ListedPod
 from gputally.clients.agents import (
     VIEWER_ROLE,
@@ -17,7 +18,6 @@ from gputally.clients.credentials import Credentials
 from gputally.clients.kubernetes import Api, ApiError, connect
 from gputally.doctor.findings import Finding, failure, ok, warning
 from gputally.doctor.snapshot import diagnose
-from gputally.sharing.resources import Resources
 
 _NODES = "/api/v1/nodes"
 _LABEL_IT = "label it nvidia.com/gpu.present=true, and check nodeSelector and tolerations"

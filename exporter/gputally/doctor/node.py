@@ -11,16 +11,16 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from gputally.agent.courtesy import Courtesy
 from gputally.agent.observer import Observation, Observer
 from gputally.agent.pipeline import Pipeline
+from gputally.agent.release import DriverRelease
 from gputally.agent.settings import Settings
+from gputally.allocators import hami, reconfiguration
+from gputally.allocators.facts import Facts
 from gputally.doctor.findings import Finding, failure, ok
 from gputally.doctor.snapshot import HAMI_FIX, diagnose
 from gputally.model.hardware import Card
 from gputally.model.snapshot import Snapshot, SourceStatus
-from gputally.sharing import hami, reconfiguration
-from gputally.sharing.facts import Facts
 from gputally.sources import hami as hami_caches
 from gputally.sources import health
 from gputally.sources.nvml import crosscheck, driver
@@ -44,17 +44,17 @@ async def examine(settings: Settings) -> list[Finding]:
     facts = Facts(observer.cluster.view(), (), settings.config.resources)
     sees_processes = ProcessTable(settings.proc_root).sees_the_node()
     found = list(diagnose(snapshot, sees_processes=sees_processes))
-    if any(each.check == "kubelet" and each.status == "failure" for each in found):
-        found = [_with_kubelet_root(each, settings.proc_root) for each in found]
+    if any(finding.check == "kubelet" and finding.status == "failure" for finding in found):
+        found = [_with_kubelet_root(finding, settings.proc_root) for finding in found]
     return [*found, *_hami_lock(facts, settings.host_root), _state_directory(settings.state_dir)]
 
 
 async def _sample(observer: Observer, settings: Settings) -> Snapshot:
     await _until(lambda: observer.cluster.tried)
-    courtesy = Courtesy(settings.host_root, settings.config.resources)
+    release = DriverRelease(settings.host_root, settings.config.resources)
 
     def consider_releasing() -> None:
-        if courtesy.reason(observer.cluster.view()):
+        if release.reason(observer.cluster.view()):
             observer.driver.set_released(True)
 
     consider_releasing()
@@ -72,7 +72,9 @@ async def _sample(observer: Observer, settings: Settings) -> Snapshot:
         node=settings.node_name,
         driver_version=version or _kernel_module_version(settings.proc_root),
         driver_released=observer.driver.released,
-        sources=tuple(_with_hami_root(each, settings.host_root) for each in observer.statuses()),
+        sources=tuple(
+            _with_hami_root(source, settings.host_root) for source in observer.statuses()
+        ),
         cards=usage,
         problems=(
             *observer.problems(),
@@ -83,7 +85,7 @@ async def _sample(observer: Observer, settings: Settings) -> Snapshot:
 
 async def _read_driver(observer: Observer) -> Observation:
     """It holds the driver no longer than that takes."""
-    await _until(lambda: all(_has_answered(each) for each in observer.statuses()))
+    await _until(lambda: all(_has_answered(source) for source in observer.statuses()))
     give_up_at = time.monotonic() + DRIVER_SECONDS
     while True:
         began = time.monotonic()
@@ -137,7 +139,7 @@ def _with_kubelet_root(finding: Finding, proc_root: Path) -> Finding:
 
 def _with_hami_root(source: SourceStatus, host_root: Path) -> SourceStatus:
     """The agent minds a missing directory only once a pod needs it."""
-    roots = (host_root / each for each in hami_caches.ROOTS)
+    roots = (host_root / directory for directory in hami_caches.ROOTS)
     if source.source == "hami" and not any(os.access(e, os.R_OK | os.X_OK) for e in roots):
         problem = f"none of its cache directories can be read below {host_root}; {HAMI_FIX}"
         return SourceStatus("hami", False, problem)
@@ -145,7 +147,7 @@ def _with_hami_root(source: SourceStatus, host_root: Path) -> SourceStatus:
 
 
 def _hami_lock(facts: Facts, host_root: Path) -> Iterator[Finding]:
-    if any(each.mode == "mig" for each in hami.registered(facts)):
+    if any(entry.mode == "mig" for entry in hami.registered(facts)):
         directory = (host_root / reconfiguration.HAMI_MIG_LOCK).parent
         if os.access(directory, os.X_OK):
             yield ok("hami", "its MIG lock would be seen")

@@ -67,10 +67,10 @@ def _source(source: SourceStatus, snapshot: Snapshot) -> Finding:
 def _has_no_hami_count(snapshot: Snapshot) -> bool:
     """As when a wrong directory was mounted, which the kubelet then made empty."""
     counts = [
-        each.hami_memory_used_bytes
+        container.hami_memory_used_bytes
         for card in snapshot.cards
-        for each in card.containers
-        if card.sharing == "hami" and each.processes and each.allocated_ratio
+        for container in card.containers
+        if card.sharing == "hami" and container.processes and container.allocated_ratio
     ]
     return bool(counts) and all(count is None for count in counts)
 

@@ -1,4 +1,4 @@
-"""The books on disk: one JSON file, with its format's version and a checksum."""
+"""The ledger's state on disk: one JSON file, with its format's version and a checksum."""
 
 import fcntl
 import logging
@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from gputally.ledger.books import Books
+from gputally.ledger.state import LedgerState
 
 VERSION = 1
 MAX_BYTES = 64 * 2**20
@@ -22,40 +22,40 @@ log = logging.getLogger("gputally")
 class _Envelope(msgspec.Struct):
     version: int
     crc32: int
-    books: msgspec.Raw
+    state: msgspec.Raw = msgspec.field(name="books")
 
 
-def encode(books: Books) -> bytes:
-    body = msgspec.json.encode(_with_keys(msgspec.to_builtins(books), _joined))
+def encode(state: LedgerState) -> bytes:
+    body = msgspec.json.encode(_with_keys(msgspec.to_builtins(state), _joined))
     return msgspec.json.encode(_Envelope(VERSION, zlib.crc32(body), msgspec.Raw(body)))
 
 
-def decode(data: bytes) -> Books:
+def decode(data: bytes) -> LedgerState:
     """Raises ValueError, whose message completes "the checkpoint ..."."""
     try:
         envelope = msgspec.json.decode(data, type=_Envelope)
         if envelope.version != VERSION:
             raise ValueError(f"has format {envelope.version}, and this release reads {VERSION}")
-        if zlib.crc32(envelope.books) != envelope.crc32:
+        if zlib.crc32(envelope.state) != envelope.crc32:
             raise ValueError("fails its checksum")
-        return msgspec.convert(_with_keys(msgspec.json.decode(envelope.books), _split), Books)
+        return msgspec.convert(_with_keys(msgspec.json.decode(envelope.state), _split), LedgerState)
     except (msgspec.DecodeError, RecursionError, AttributeError, KeyError, TypeError) as error:
         raise ValueError("is corrupt") from error
 
 
-def _with_keys(books: Any, change: Callable[[Any, str], Any]) -> Any:
+def _with_keys(state: Any, change: Callable[[Any, str], Any]) -> Any:
     """JSON's keys are text, so a key of several parts is stored with a separator between them."""
 
     def changed(values: dict[Any, Any], separator: str) -> dict[Any, Any]:
         return {change(key, separator): value for key, value in values.items()}
 
-    books["tenants"] = changed(books["tenants"], "\n")
-    books["released_at"] = changed(books["released_at"], "/")
-    for card in books["cards"].values():
+    state["tenants"] = changed(state["tenants"], "\n")
+    state["released_at"] = changed(state["released_at"], "/")
+    for card in state["cards"].values():
         card["due"], card["lines"] = changed(card["due"], "\n"), changed(card["lines"], "/")
         for line in card["lines"].values():
             line["tenant"] = change(line["tenant"], "\n")
-    return books
+    return state
 
 
 def _joined(key: str | tuple[str, ...], separator: str) -> str:
@@ -93,16 +93,16 @@ class Checkpoint:
             os.close(self._lock)
             self._lock = None
 
-    def load(self, node: str) -> Books | None:
+    def load(self, node: str) -> LedgerState | None:
         """A file that cannot be used is set aside."""
         if not os.path.lexists(self.path):
             return None
         try:
             with self.path.open("rb") as file:
-                books = decode(file.read(MAX_BYTES))
-            if books.node == node:
-                return books
-            problem = f"is that of node {books.node!r}"
+                state = decode(file.read(MAX_BYTES))
+            if state.node == node:
+                return state
+            problem = f"is that of node {state.node!r}"
         except OSError as error:
             problem = f"cannot be read ({error.strerror})"
         except ValueError as error:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gputally.ledger.books import CardBook
+from gputally.ledger.state import CardState
 from gputally.model.snapshot import CardUsage
 
 _MAX_WATTS = 10_000  # a meter that rises faster has glitched
@@ -15,23 +15,29 @@ class Energy(NamedTuple):
 
 
 def read_meter(
-    book: CardBook, card: CardUsage, now: float, seconds: float, measured: bool
+    card_state: CardState, card: CardUsage, now: float, seconds: float, measured: bool
 ) -> Energy | None:
     """None if the card gives neither energy nor power."""
-    watts, before, unread = card.power_watts, book.meter_joules, now - book.meter_read_at
-    listed = any(each.owner == "host" for each in card.others)  # only then are processes known
+    watts, before, unread = (
+        card.power_watts,
+        card_state.meter_joules,
+        now - card_state.meter_read_at,
+    )
+    listed = any(other.owner == "host" for other in card.others)  # only then are processes known
     running = any(c.processes for c in card.containers) or any(o.processes for o in card.others)
     if watts is not None and (card.compute_ratio == 0 or (listed and not running)):
-        book.floor_watts = watts if book.floor_watts is None else min(book.floor_watts, watts)
+        card_state.floor_watts = (
+            watts if card_state.floor_watts is None else min(card_state.floor_watts, watts)
+        )
     if card.energy_joules is not None:
-        book.meter_joules, book.meter_read_at = card.energy_joules, now
+        card_state.meter_joules, card_state.meter_read_at = card.energy_joules, now
         # The meter starts again when the driver is loaded.
         if before is not None and 0 <= (rise := card.energy_joules - before) <= _MAX_WATTS * unread:
             return Energy(rise, rise * min(1, seconds / unread) if unread else 0)
     elif watts is None:
         return None
     else:
-        book.meter_joules = None  # or its next reading would count this step again
+        card_state.meter_joules = None  # or its next reading would count this step again
     joules = watts * seconds if watts is not None and measured else 0
     return Energy(joules, joules)
 

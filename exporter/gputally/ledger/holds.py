@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from gputally.ledger.books import Books, CardBook, Holder, Line, LineKey
 from gputally.ledger.evidence import Evidence
 from gputally.ledger.lines import Rows, holder_of
+from gputally.ledger.state import CardState, Holder, LedgerState, Line, LineKey
 from gputally.model.cluster import Pod, provisional_uid
 
 # A watch is never further behind. A pod that is deleted while it waits to restart gives an earlier
@@ -13,19 +13,19 @@ _MAX_LAG_SECONDS = 65
 _MAX_RELEASED = 2000
 
 
-def resume(books: Books) -> None:
-    """Prepare the books of an earlier run."""
-    for book in books.cards.values():
-        for line in book.lines.values():
+def resume(state: LedgerState) -> None:
+    """Prepare the state that was saved by an earlier run."""
+    for card_state in state.cards.values():
+        for line in card_state.lines.values():
             line.seen_at = line.confirmed_at
             if _is_provisional(line):  # the pod of that name may be another one by now
-                release(books, line)
+                release(state, line)
 
 
-def release(books: Books, line: Line) -> None:
+def release(state: LedgerState, line: Line) -> None:
     """End the hold where its billing stands. It begins anew at the next sign of life."""
     if line.held_until is not None:
-        books.released_at[holder_of(line)] = line.held_until
+        state.released_at[holder_of(line)] = line.held_until
         line.share, line.held_until, line.ends_at, line.correction = 0, None, None, 0
 
 
@@ -37,9 +37,9 @@ class Update:
     """One look at the pods. `previous` is the time of this run's look before it."""
 
     def __init__(
-        self, books: Books, evidence: Evidence, now: float, previous: float | None
+        self, state: LedgerState, evidence: Evidence, now: float, previous: float | None
     ) -> None:
-        self._books, self._evidence, self._pods = books, evidence, evidence.cluster.pods
+        self._state, self._evidence, self._pods = state, evidence, evidence.cluster.pods
         self._now, self._previous = now, previous
 
     def apply(self, rows: Mapping[str, Rows]) -> None:
@@ -52,28 +52,28 @@ class Update:
         }
         holders = {key.uid for _, key in shares}
         stood_in = {}
-        for uuid, book in self._books.cards.items():
-            for key, line in book.lines.items():
+        for uuid, card_state in self._state.cards.items():
+            for key, line in card_state.lines.items():
                 if line.held_until is None or line.ends_at is not None or (uuid, key) in shares:
                     continue
-                if successor := self._successor(book, key, line):
+                if successor := self._successor(card_state, key, line):
                     stood_in[uuid, successor], line.ends_at = line, line.held_until
                 elif not self._end(line, moved=key.uid in holders):
                     self._confirm(line)
         for uuid, card_rows in rows.items():
             for key in card_rows:
-                line = self._books.cards[uuid].lines[key]
+                line = self._state.cards[uuid].lines[key]
                 if share := shares.get((uuid, key)):
                     self._hold(line, share, stood_in.get((uuid, key)))
                 elif not line.held_from and (started := self._pods[key.uid].started_at):
                     line.held_from = started  # so that its use is not billed from before it began
         self._forget_releases()
 
-    def _successor(self, book: CardBook, key: LineKey, line: Line) -> LineKey | None:
+    def _successor(self, card_state: CardState, key: LineKey, line: Line) -> LineKey | None:
         """The line that takes over from a provisional one, now that its pod is known."""
         if key.uid in self._pods or not _is_provisional(line):
             return None
-        for other_key, other in book.lines.items():
+        for other_key, other in card_state.lines.items():
             if (
                 (holder_of(other), other_key.mig_uuid) == (holder_of(line), key.mig_uuid)
                 and other.held_until is None
@@ -96,16 +96,16 @@ class Update:
             line.ends_at = self._now if self._was_watched(line) else line.confirmed_at
         else:
             return False
-        self._books.released_at[holder_of(line)] = line.ends_at
+        self._state.released_at[holder_of(line)] = line.ends_at
         return True
 
     def _end_of(self, pod: Pod, ended_at: float, line: Line) -> float:
         if pod.ending == "missed":
             return self._last_seen(line)
-        clock_stepped = line.confirmed_at < self._books.began
+        clock_stepped = line.confirmed_at < self._state.began
         if clock_stepped or (pod.ending == "watched" and not self._was_watched(line)):
             return max(line.held_from, line.confirmed_at)
-        earliest = max(line.held_from, line.confirmed_at - _MAX_LAG_SECONDS, self._books.began)
+        earliest = max(line.held_from, line.confirmed_at - _MAX_LAG_SECONDS, self._state.began)
         return min(self._now, max(ended_at, earliest))
 
     def _last_seen(self, line: Line) -> float:
@@ -132,7 +132,7 @@ class Update:
                 )
         else:
             if share != line.share:
-                unbilled = self._now - max(line.held_until, self._books.moment.wall)
+                unbilled = self._now - max(line.held_until, self._state.moment.wall)
                 more = (line.share - share) * max(0, unbilled)
                 # If no one saw when it changed, the smaller share holds.
                 line.correction += more if self._was_watched(line) else min(0, more)
@@ -144,24 +144,24 @@ class Update:
         self._confirm(line)
 
     def _start_of(self, pod: Pod, line: Line) -> float:
-        books = self._books
-        if pod.started_at is None or pod.started_at < books.moment.wall - books.moment.uptime - 1:
+        state = self._state
+        if pod.started_at is None or pod.started_at < state.moment.wall - state.moment.uptime - 1:
             return self._now  # no start is known, or none since the boot
         holder = holder_of(line)
-        released = (books.released_at.get(key, 0) for key in (holder, holder._replace(pod=pod.uid)))
-        return min(self._now, max(pod.started_at, books.began, *released))
+        released = (state.released_at.get(key, 0) for key in (holder, holder._replace(pod=pod.uid)))
+        return min(self._now, max(pod.started_at, state.began, *released))
 
     def _forget_releases(self) -> None:
         """Keep those that a pod of the same name, told of now or later, could be billed for."""
-        books, evidence = self._books, self._evidence
-        if not books.released_at:
+        state, evidence = self._state, self._evidence
+        if not state.released_at:
             return
         live = [pod for pod in self._pods.values() if pod.ended_at is None]
         names = {provisional_uid(pod.namespace, pod.name) for pod in live}
         names.update(pod.uid for pod in live)
         kept: list[tuple[Holder, float]] = [
             (holder, at)
-            for holder, at in books.released_at.items()
+            for holder, at in state.released_at.items()
             if holder.pod in names or not evidence.api_up or self._now - at < 2 * _MAX_LAG_SECONDS
         ]
-        books.released_at = dict(kept[-_MAX_RELEASED:])
+        state.released_at = dict(kept[-_MAX_RELEASED:])

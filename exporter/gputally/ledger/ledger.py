@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from msgspec.structs import replace
 
 from gputally.ledger import holds, lines, step
-from gputally.ledger.books import Account, Books, Closed, Kind, Moment
 from gputally.ledger.evidence import Evidence
+from gputally.ledger.state import Account, Closed, Kind, LedgerState, Moment
 from gputally.model.counters import Counters, Series
 from gputally.model.snapshot import CardUsage
 
@@ -20,120 +20,120 @@ log = logging.getLogger("gputally")
 
 
 class Ledger:
-    def __init__(self, books: Books, max_gap: float) -> None:
+    def __init__(self, state: LedgerState, max_gap: float) -> None:
         """A sample speaks for the time since the one before, if that is at most `max_gap`."""
-        self.books = books
+        self.state = state
         self._max_gap = max_gap
         self._measured: set[str] = set()  # the cards that answered in this run's last sample
         self._updated_at: float | None = None
         self._current = True  # the cluster's word was, at every moment since the last sample
-        holds.resume(books)
+        holds.resume(state)
 
     @classmethod
     def begin(cls, node: str, moment: Moment, max_gap: float) -> "Ledger":
-        return cls(Books(node, moment.wall, moment), max_gap)
+        return cls(LedgerState(node, moment.wall, moment), max_gap)
 
     def notice(self, cards: Sequence[CardUsage], evidence: Evidence, moment: Moment) -> None:
         """Take note of allocations between samples, since a pod can come and go within one."""
         self._follow_clock(moment)
-        self._update_lines(cards, evidence, max(self.books.moment.wall, moment.wall))
+        self._update_lines(cards, evidence, max(self.state.moment.wall, moment.wall))
 
     def advance(
         self, cards: Sequence[CardUsage], evidence: Evidence, moment: Moment, took: float = 0
     ) -> None:
         """Count the time since the last sample. `took` is how long this one took to read."""
-        books = self.books
+        state = self.state
         self._follow_clock(moment)
-        start, end = books.moment.wall, max(books.moment.wall, moment.wall)
+        start, end = state.moment.wall, max(state.moment.wall, moment.wall)
         running = {row.uid for card in cards for row in card.containers if row.processes}
         rows = self._update_lines(cards, evidence._replace(running=running), end)
         measured = self._measured if end - start - took <= self._max_gap else set()
         present = {card.gpu_uuid: card for card in cards}
         all_seen = any(card.up for card in cards) and "" not in present
-        for uuid, book in list(books.cards.items()):
+        for uuid, card_state in list(state.cards.items()):
             if all_seen and uuid not in present:  # taken out of the node, no one knows when
-                lines.close_card(books, uuid)
+                lines.close_card(state, uuid)
             else:
                 span = step.Span(start, end, uuid in measured, self._current)
-                step.post(books, book, present.get(uuid), rows.get(uuid, {}), span)
-        books.moment = replace(moment, wall=end)
+                step.post(state, card_state, present.get(uuid), rows.get(uuid, {}), span)
+        state.moment = replace(moment, wall=end)
         self._measured = {card.gpu_uuid for card in cards if card.up}
         self._current = evidence.is_complete
-        for uuid, book in books.cards.items():
-            lines.close_lines(books, book, rows.get(uuid, {}))
+        for uuid, card_state in state.cards.items():
+            lines.close_lines(state, card_state, rows.get(uuid, {}))
         self._retire(end)
 
     def counters(self) -> Counters:
         found: dict[Kind, list[Series]] = {kind: [] for kind in KEEP_SECONDS}
         for kind, account in self._accounts():
             found[kind].append(account.series())
-        for each in self.books.closed:
-            found[each.kind].append(each.series)
+        for closed in self.state.closed:
+            found[closed.kind].append(closed.series)
         containers, tenants, cards = map(tuple, found.values())
-        return Counters(self.books.moment.wall, "", containers, tenants, cards)
+        return Counters(self.state.moment.wall, "", containers, tenants, cards)
 
     def start_new_series(self, served: Counters) -> None:
         """End each series at its served value, and carry what came after it into a new one."""
         last = {
-            (each.since, *each.labels.items()): each
-            for each in (*served.containers, *served.tenants, *served.cards)
+            (series.since, *series.labels.items()): series
+            for series in (*served.containers, *served.tenants, *served.cards)
         }
         for kind, account in list(self._accounts()):
             if old := last.get((account.since, *account.labels.items())):
-                self.books.closed.append(Closed(kind, old, self.books.moment.wall))
+                self.state.closed.append(Closed(kind, old, self.state.moment.wall))
                 account.since = max(round((served.as_of or 0) * 1000), old.since + 1)
                 for name, amount in old.totals.items():
                     account.totals[name] -= amount
 
     def _accounts(self) -> Iterator[tuple[Kind, Account]]:
-        for book in self.books.cards.values():
-            yield "cards", book.account
-            yield from (("containers", line.account) for line in book.lines.values())
-        yield from (("tenants", account) for account in self.books.tenants.values())
+        for card_state in self.state.cards.values():
+            yield "cards", card_state.account
+            yield from (("containers", line.account) for line in card_state.lines.values())
+        yield from (("tenants", account) for account in self.state.tenants.values())
 
     def _update_lines(
         self, cards: Sequence[CardUsage], evidence: Evidence, now: float
     ) -> dict[str, lines.Rows]:
         named = [card for card in cards if card.gpu_uuid]  # one lost from the start has no UUID
-        rows = {card.gpu_uuid: lines.open_lines(self.books, card, now) for card in named}
-        holds.Update(self.books, evidence, now, self._updated_at).apply(rows)
+        rows = {card.gpu_uuid: lines.open_lines(self.state, card, now) for card in named}
+        holds.Update(self.state, evidence, now, self._updated_at).apply(rows)
         self._updated_at = now
         self._current &= evidence.is_complete
         return rows
 
     def _follow_clock(self, moment: Moment) -> None:
         """Elapsed time is the uptime's, and the time before a boot is nobody's."""
-        books, last = self.books, self.books.moment
+        state, last = self.state, self.state.moment
         elapsed = moment.uptime - last.uptime
         if rebooted := moment.boot != last.boot or elapsed < 0:
             elapsed = max(0, min(moment.uptime, moment.wall - last.wall))
         jump = moment.wall - last.wall - elapsed
         if not rebooted and abs(jump) < _CLOCK_STEP_SECONDS:
             return
-        books.moment = Moment(last.wall + jump, moment.uptime - elapsed, moment.boot)
+        state.moment = Moment(last.wall + jump, moment.uptime - elapsed, moment.boot)
         self._shift(jump)
         if rebooted:
-            books.began = books.moment.wall
-            for book in books.cards.values():
-                book.meter_joules = None
-                for line in book.lines.values():
-                    holds.release(books, line)
+            state.began = state.moment.wall
+            for card_state in state.cards.values():
+                card_state.meter_joules = None
+                for line in card_state.lines.values():
+                    holds.release(state, line)
         else:
             log.warning("the clock jumped by %+.0f s; the ledger counts the time that passed", jump)
-            books.began = moment.wall  # earlier timestamps can be by either clock
+            state.began = moment.wall  # earlier timestamps can be by either clock
 
     def _shift(self, jump: float) -> None:
-        """Move every time in the books, so that what lies between them and now stays the same."""
-        books = self.books
+        """Move every time in the state, so that what lies between them and now stays the same."""
+        state = self.state
         self._updated_at = None if self._updated_at is None else self._updated_at + jump
-        books.closed = [replace(each, at=each.at + jump) for each in books.closed]
-        books.released_at = {key: at + jump for key, at in books.released_at.items()}
+        state.closed = [replace(closed, at=closed.at + jump) for closed in state.closed]
+        state.released_at = {key: at + jump for key, at in state.released_at.items()}
         for _, account in self._accounts():
             account.active_at += jump
-        for book in books.cards.values():
-            book.unknown_until += jump
-            book.meter_read_at += jump
-            for line in book.lines.values():
+        for card_state in state.cards.values():
+            card_state.unknown_until += jump
+            card_state.meter_read_at += jump
+            for line in card_state.lines.values():
                 line.confirmed_at += jump
                 line.seen_at += jump
                 line.held_from += jump
@@ -141,15 +141,19 @@ class Ledger:
                 line.ends_at = None if line.ends_at is None else line.ends_at + jump
 
     def _retire(self, now: float) -> None:
-        books = self.books
-        books.closed = [each for each in books.closed if now - each.at < KEEP_SECONDS[each.kind]]
-        if (excess := len(books.closed) - MAX_ENDED_SERIES) > 0:
-            oldest = [each for each in books.closed if each.kind == "containers"][:excess]
+        state = self.state
+        state.closed = [
+            closed for closed in state.closed if now - closed.at < KEEP_SECONDS[closed.kind]
+        ]
+        if (excess := len(state.closed) - MAX_ENDED_SERIES) > 0:
+            oldest = [closed for closed in state.closed if closed.kind == "containers"][:excess]
             dropped = set(map(id, oldest))
-            books.closed = [each for each in books.closed if id(each) not in dropped]
-        crowded = len(books.tenants) > MAX_ENDED_SERIES
+            state.closed = [closed for closed in state.closed if id(closed) not in dropped]
+        crowded = len(state.tenants) > MAX_ENDED_SERIES
         keep = KEEP_SECONDS["containers" if crowded else "tenants"]
-        for key in [key for key, each in books.tenants.items() if now - each.active_at >= keep]:
-            del books.tenants[key]
-            for book in books.cards.values():  # a credit that no later seconds came to settle
-                book.due["idle"] = book.due.get("idle", 0) + book.due.pop(key, 0)
+        for key in [
+            key for key, account in state.tenants.items() if now - account.active_at >= keep
+        ]:
+            del state.tenants[key]
+            for card_state in state.cards.values():  # a credit that no later seconds came to settle
+                card_state.due["idle"] = card_state.due.get("idle", 0) + card_state.due.pop(key, 0)

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gputally.ledger import energy
-from gputally.ledger.books import Account, Books, CardBook, CardState, Line, Payee, TenantKey
 from gputally.ledger.lines import Rows
+from gputally.ledger.state import Account, CardState, LedgerState, Line, Payee, Remainder, TenantKey
 from gputally.model.charge import Claim, charge, scale_to
 from gputally.model.counters import USAGE_COUNTERS
 from gputally.model.snapshot import CardUsage, ContainerUsage
@@ -36,10 +36,14 @@ class _Use:
     charged: float = 0
 
 
-def post(books: Books, book: CardBook, card: CardUsage | None, rows: Rows, span: Span) -> None:
+def post(
+    state: LedgerState, card_state: CardState, card: CardUsage | None, rows: Rows, span: Span
+) -> None:
     seen = card if span.measured and card and card.up else None
-    _settle_the_past(books, book, span)
-    uses = [_use(line, rows.get(key) if seen else None, span) for key, line in book.lines.items()]
+    _settle_the_past(state, card_state, span)
+    uses = [
+        _use(line, rows.get(key) if seen else None, span) for key, line in card_state.lines.items()
+    ]
     seconds = span.seconds
     claims = [Claim(use.allocated, use.compute or 0, use.memory_share) for use in uses]
     charges = charge(seconds, claims, seen.other_claimed_ratio * seconds if seen else 0)
@@ -47,13 +51,13 @@ def post(books: Books, book: CardBook, card: CardUsage | None, rows: Rows, span:
     allocated_scale = scale_to(seconds, sum(use.allocated for use in uses))
     for use, charged in zip(uses, charges.containers, strict=True):
         use.allocated, use.charged = use.allocated * allocated_scale, charged
-        _post_use(books, book, use, span, allocated_scale)
-    _owe(book, "other", charges.other)
-    _post_free(book, seen, charges.free, span)
-    _pay(books, book, seconds)
-    book.account.active_at = span.end
+        _post_use(state, card_state, use, span, allocated_scale)
+    _owe(card_state, "other", charges.other)
+    _post_free(card_state, seen, charges.free, span)
+    _pay(state, card_state, seconds)
+    card_state.account.active_at = span.end
     if card and card.up:
-        _post_energy(books, book, card, uses, span._replace(measured=seen is not None))
+        _post_energy(state, card_state, card, uses, span._replace(measured=seen is not None))
 
 
 def _use(line: Line, row: ContainerUsage | None, span: Span) -> _Use:
@@ -73,11 +77,11 @@ def _use(line: Line, row: ContainerUsage | None, span: Span) -> _Use:
     return use
 
 
-def _post_free(book: CardBook, card: CardUsage | None, free: float, span: Span) -> None:
+def _post_free(card_state: CardState, card: CardUsage | None, free: float, span: Span) -> None:
     """What no one was charged for is idle only as far as that was seen."""
     unconfirmed = any(
         line.held_until is not None and line.ends_at is None and line.confirmed_at < span.end
-        for line in book.lines.values()
+        for line in card_state.lines.values()
     )
     unexplained = idle = 0.0
     if card and span.current and not unconfirmed:
@@ -85,15 +89,17 @@ def _post_free(book: CardBook, card: CardUsage | None, free: float, span: Span) 
         unexplained = min(free, card.unexplained_ratio * span.seconds)
         idle = min(free - unexplained, card.max_idle_ratio * span.seconds)
     unknown = free - unexplained - idle
-    _owe(book, "other", unexplained)
-    _owe(book, "idle", idle)
-    _owe(book, "unknown", unknown)
+    _owe(card_state, "other", unexplained)
+    _owe(card_state, "idle", idle)
+    _owe(card_state, "unknown", unknown)
     if span.seconds:
-        book.free_share = (idle + unknown) / span.seconds
-        book.unknown_until = span.end if unknown > _NEGLIGIBLE else book.unknown_until
+        card_state.free_share = (idle + unknown) / span.seconds
+        card_state.unknown_until = span.end if unknown > _NEGLIGIBLE else card_state.unknown_until
 
 
-def _post_use(books: Books, book: CardBook, use: _Use, span: Span, scale: float) -> None:
+def _post_use(
+    state: LedgerState, card_state: CardState, use: _Use, span: Span, scale: float
+) -> None:
     line = use.line
     line.allocated_rate, line.measured = line.share * scale, use.compute is not None
     if line.held_until is None or line.held_until < span.end - _NEGLIGIBLE:
@@ -104,15 +110,15 @@ def _post_use(books: Books, book: CardBook, use: _Use, span: Span, scale: float)
     else:
         amounts["compute_seconds"] = use.compute
         amounts["unused_seconds"] = max(0, use.allocated - use.compute)
-    _add(books, line, amounts).active_at = span.end
-    _charge(book, line, use.charged)
+    _add(state, line, amounts).active_at = span.end
+    _charge(card_state, line, use.charged)
 
 
-def _settle_the_past(books: Books, book: CardBook, span: Span) -> None:
+def _settle_the_past(state: LedgerState, card_state: CardState, span: Span) -> None:
     """Starts and ends that were learned late, and lie in seconds that are already counted."""
     late: list[tuple[Line, float]] = []
     refunded = 0.0
-    for line in book.lines.values():
+    for line in card_state.lines.values():
         if line.held_until is None:
             continue
         until = min(span.start, line.confirmed_at if line.ends_at is None else line.ends_at)
@@ -123,89 +129,91 @@ def _settle_the_past(books: Books, book: CardBook, span: Span) -> None:
             amount = line.allocated_rate * (min(line.held_until, span.start) - line.ends_at)
             amount = max(0, amount)
             kind = "unused_seconds" if line.measured else "unmeasured_seconds"
-            _add(books, line, {"allocated_seconds": -amount, kind: -amount})
-            _charge(book, line, -amount)
-            _owe(book, "unknown" if line.ends_at < book.unknown_until else "idle", amount)
+            _add(state, line, {"allocated_seconds": -amount, kind: -amount})
+            _charge(card_state, line, -amount)
+            _owe(
+                card_state, "unknown" if line.ends_at < card_state.unknown_until else "idle", amount
+            )
             line.held_until, refunded = line.ends_at, refunded + amount
     if not late:
         return
     # Only what no one else was charged for can be given out again.
     longest = max(seconds for _, seconds in late)
     wanted = [max(0, line.share * seconds - line.charged_unheld) for line, seconds in late]
-    scale = scale_to(book.free_share * longest + refunded, sum(wanted))
-    was_unknown = span.start - longest < book.unknown_until
+    scale = scale_to(card_state.free_share * longest + refunded, sum(wanted))
+    was_unknown = span.start - longest < card_state.unknown_until
     for (line, seconds), amount in zip(late, wanted, strict=True):
-        taken = _take_free(book, amount * scale, was_unknown)
+        taken = _take_free(card_state, amount * scale, was_unknown)
         allocated = min(line.share * seconds, taken + line.charged_unheld)
-        _add(books, line, {"allocated_seconds": allocated, "unmeasured_seconds": allocated})
-        _charge(book, line, taken)
+        _add(state, line, {"allocated_seconds": allocated, "unmeasured_seconds": allocated})
+        _charge(card_state, line, taken)
         line.allocated_rate, line.charged_unheld = allocated / seconds, 0
 
 
-def _take_free(book: CardBook, wanted: float, unknown_first: bool) -> float:
+def _take_free(card_state: CardState, wanted: float, unknown_first: bool) -> float:
     taken = 0.0
-    states: tuple[CardState, ...] = ("unknown", "idle") if unknown_first else ("idle", "unknown")
-    for state in states:
-        counted = book.account.totals[state] + book.due.get(state, 0)
+    kinds: tuple[Remainder, ...] = ("unknown", "idle") if unknown_first else ("idle", "unknown")
+    for kind in kinds:
+        counted = card_state.account.totals[kind] + card_state.due.get(kind, 0)
         part = max(0, min(wanted - taken, counted))
-        _owe(book, state, -part)
+        _owe(card_state, kind, -part)
         taken += part
     return taken
 
 
-def _charge(book: CardBook, line: Line, seconds: float) -> None:
+def _charge(card_state: CardState, line: Line, seconds: float) -> None:
     line.account.add("charged_seconds", seconds)
-    _owe(book, line.tenant, seconds)
+    _owe(card_state, line.tenant, seconds)
 
 
-def _owe(book: CardBook, payee: Payee, seconds: float) -> None:
-    book.due[payee] = book.due.get(payee, 0) + seconds
+def _owe(card_state: CardState, payee: Payee, seconds: float) -> None:
+    card_state.due[payee] = card_state.due.get(payee, 0) + seconds
 
 
-def _pay(books: Books, book: CardBook, seconds: float) -> None:
+def _pay(state: LedgerState, card_state: CardState, seconds: float) -> None:
     """Hand out exactly the step's seconds, so that the states always sum to the time elapsed."""
-    owed = {payee: amount for payee, amount in book.due.items() if amount > 0}
+    owed = {payee: amount for payee, amount in card_state.due.items() if amount > 0}
     scale = scale_to(seconds, sum(owed.values()))
     for payee, amount in owed.items():
         paid = amount * scale
-        book.due[payee] -= paid
-        book.account.add("charged" if isinstance(payee, TenantKey) else payee, paid)
+        card_state.due[payee] -= paid
+        card_state.account.add("charged" if isinstance(payee, TenantKey) else payee, paid)
         if isinstance(payee, TenantKey):
-            account = _tenant(books, payee)
+            account = _tenant(state, payee)
             account.add("charged_seconds", paid)
-            account.active_at = max(account.active_at, books.moment.wall)
-    book.due = {payee: due for payee, due in book.due.items() if abs(due) > _NEGLIGIBLE}
+            account.active_at = max(account.active_at, state.moment.wall)
+    card_state.due = {payee: due for payee, due in card_state.due.items() if abs(due) > _NEGLIGIBLE}
 
 
 def _post_energy(
-    books: Books, book: CardBook, card: CardUsage, uses: list[_Use], span: Span
+    state: LedgerState, card_state: CardState, card: CardUsage, uses: list[_Use], span: Span
 ) -> None:
-    joules = energy.read_meter(book, card, span.end, span.seconds, span.measured)
+    joules = energy.read_meter(card_state, card, span.end, span.seconds, span.measured)
     if joules is None:
         return
-    book.account.add("energy_joules", joules.card)
+    card_state.account.add("energy_joules", joules.card)
     others = sum(other.compute_ratio or 0 for other in card.others) if span.measured else 0
     parts = energy.split(
         joules.step,
-        book.floor_watts or 0,
+        card_state.floor_watts or 0,
         span.seconds,
         [(use.allocated, use.compute) for use in uses],
         others * span.seconds,
     )
     for use, part in zip(uses, parts, strict=True):
-        _add(books, use.line, {"energy_joules": part})
+        _add(state, use.line, {"energy_joules": part})
 
 
-def _add(books: Books, line: Line, amounts: dict[str, float]) -> Account:
+def _add(state: LedgerState, line: Line, amounts: dict[str, float]) -> Account:
     """To the container and to its tenant, whose account is returned."""
-    tenant = _tenant(books, line.tenant)
+    tenant = _tenant(state, line.tenant)
     for name, amount in amounts.items():
         line.account.add(name, amount)
         tenant.add(name, amount)
     return tenant
 
 
-def _tenant(books: Books, key: TenantKey) -> Account:
-    if key not in books.tenants:
-        books.tenants[key] = books.open_account(key._asdict(), USAGE_COUNTERS)
-    return books.tenants[key]
+def _tenant(state: LedgerState, key: TenantKey) -> Account:
+    if key not in state.tenants:
+        state.tenants[key] = state.open_account(key._asdict(), USAGE_COUNTERS)
+    return state.tenants[key]

@@ -11,6 +11,6 @@ Key = TypeVar("Key", bound=Hashable)
 def group_by(items: Iterable[T], key: Callable[[T], Key]) -> dict[Key, list[T]]:
     """In the order of each key's first item. A key that none has gives an empty list."""
     groups = defaultdict(list)
-    for each in items:
-        groups[key(each)].append(each)
+    for item in items:
+        groups[key(item)].append(item)
     return groups

@@ -80,16 +80,16 @@ class Card(Record, frozen=True):
         """This card without its measurements."""
         instances = tuple(
             Instance(
-                each.uuid,
-                each.profile,
-                each.gpu_instance,
-                each.compute_instance,
-                each.slices,
-                each.gpu_instance_slices,
-                each.memory_total,
-                start=each.start,
+                instance.uuid,
+                instance.profile,
+                instance.gpu_instance,
+                instance.compute_instance,
+                instance.slices,
+                instance.gpu_instance_slices,
+                instance.memory_total,
+                start=instance.start,
             )
-            for each in self.instances
+            for instance in self.instances
         )
         return Card(
             self.index,
@@ -107,13 +107,15 @@ class Card(Record, frozen=True):
 
     def siblings_of(self, instance: Instance) -> list[Instance]:
         """The compute instances of the same GPU instance, this one included."""
-        return [each for each in self.instances if each.gpu_instance == instance.gpu_instance]
+        return [
+            sibling for sibling in self.instances if sibling.gpu_instance == instance.gpu_instance
+        ]
 
     def memory_of(self, instance: Instance) -> int:
         """The instance's part of its GPU instance's memory, so that siblings count it once."""
         siblings = self.siblings_of(instance)
-        slices = sum(each.slices for each in siblings)
-        before = sum(each.slices for each in siblings[: siblings.index(instance)])
+        slices = sum(sibling.slices for sibling in siblings)
+        before = sum(sibling.slices for sibling in siblings[: siblings.index(instance)])
         total = instance.memory_total
         return total * (before + instance.slices) // slices - total * before // slices
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
+from gputally.allocators.reconfiguration import MIG_STATE_LABEL
 from gputally.model.text import as_text
 from gputally.reconfigure import mig_config, vgpu_config
 from gputally.reconfigure.components import TITLES, Role
 from gputally.reconfigure.geometry import is_sliced, plain_name, same_instances, spell
 from gputally.reconfigure.outcome import GPU, PRODUCT, Outcome, has_discovery, single_profile
 from gputally.reconfigure.state import NodeView
-from gputally.sharing.reconfiguration import MIG_STATE_LABEL
 
 
 def mismatches(wanted: Outcome, view: NodeView) -> list[str]:

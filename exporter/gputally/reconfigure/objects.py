@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from msgspec import field
 
-from gputally.sharing import kai
-from gputally.sharing.resources import Resources
+from gputally.allocators import kai
+from gputally.allocators.resources import Resources
 from gputally.sources.kubernetes import objects
 from gputally.sources.kubernetes.objects import ObjectMeta, OwnerReference, Part, Variable
 from gputally.sources.kubernetes.quantity import parse_quantity

@@ -2,6 +2,7 @@
 
 from typing import Literal, get_args
 
+from gputally.allocators.reconfiguration import MIG_STATE_LABEL
 from gputally.model import Record
 from gputally.model.text import as_text
 from gputally.reconfigure import mig_config
@@ -13,7 +14,6 @@ from gputally.reconfigure.errors import ChangeError
 from gputally.reconfigure.mismatches import mismatches
 from gputally.reconfigure.setups import setup_of
 from gputally.reconfigure.state import ClusterState, NodeView
-from gputally.sharing.reconfiguration import MIG_STATE_LABEL
 
 State = Literal["failed", "pending", "drift", "unmanaged", "ok"]  # the gravest first
 

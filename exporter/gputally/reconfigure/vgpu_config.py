@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import msgspec
 import yaml
 
+from gputally.allocators import hami, volcano
+from gputally.allocators.resources import Resources
 from gputally.reconfigure import config_yaml
 from gputally.reconfigure.components import Component
 from gputally.reconfigure.errors import ChangeError
 from gputally.reconfigure.objects import Node
-from gputally.sharing import hami, volcano
-from gputally.sharing.resources import Resources
 
 KEY = "config.json"
 GLOBAL_KEY = "device-config.yaml"

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from gputally import sharing
+from gputally import allocators
 from gputally.agent.settings import Config
 from gputally.recording.format import map_text
 from gputally.recording.names import Names
@@ -121,7 +121,7 @@ class Cleaner:
         is_about_devices = DEVICE_KEY.search(key)
         if key in NAMING_KEYS or (key in self._configured_keys and not is_about_devices):
             return self._names.name
-        if key in self._configured_keys or key.startswith((*sharing.ANNOTATIONS, _STATIC_POD)):
+        if key in self._configured_keys or key.startswith((*allocators.ANNOTATIONS, _STATIC_POD)):
             return self._names.identifier if is_about_devices else None
         return self._names.free_text if is_about_devices else None
 
@@ -143,7 +143,7 @@ class Cleaner:
         return [
             _apply(rule, variable)
             for variable in _children(variables)
-            if isinstance(variable, dict) and str(variable.get("name")) in sharing.VARIABLES
+            if isinstance(variable, dict) and str(variable.get("name")) in allocators.VARIABLES
         ] or None
 
     def _amounts(self, amounts: Any) -> Any:

@@ -10,6 +10,7 @@ import msgspec
 from yarl import URL
 
 from gputally.agent.settings import Settings
+from gputally.allocators.reconfiguration import HAMI_MIG_LOCK
 from gputally.clients.replies import read_up_to
 from gputally.clients.urls import split_login
 from gputally.model.hardware import HamiSlot
@@ -17,7 +18,6 @@ from gputally.recording.cluster import ClusterListener
 from gputally.recording.format import Dcgm, Directory, Hami, HamiProcess
 from gputally.recording.names import Names
 from gputally.recording.tape import Tape
-from gputally.sharing.reconfiguration import HAMI_MIG_LOCK
 from gputally.sources import dcgm, hami
 
 _SAMPLE = re.compile(r"(DCGM_FI_PROF_[A-Z0-9_]+)\{(.*)\} +([-+.0-9eE]+|NaN)\b.*")

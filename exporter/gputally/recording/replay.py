@@ -18,11 +18,11 @@ import grpc
 from aiohttp import web
 
 from gputally.agent.settings import Settings
+from gputally.allocators.reconfiguration import HAMI_MIG_LOCK
 from gputally.recording import playback, podresources
 from gputally.recording.allowed import SCHEDULED_JOB, TIME
 from gputally.recording.format import Dcgm, Hami, KubeletAnswer, Method, Moment, ProcEntry, map_text
 from gputally.recording.reader import Recording
-from gputally.sharing.reconfiguration import HAMI_MIG_LOCK
 from gputally.simulator import hami_cache
 from gputally.simulator.apiserver import SimApiServer
 from gputally.simulator.web import LoopbackServer

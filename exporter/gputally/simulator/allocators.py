@@ -8,8 +8,13 @@ from gputally.simulator.pods import Hold, SimContainer, SimPod
 
 
 def _free_id(node: SimNode, pod: SimPod, resource: str, prefix: str) -> str:
-    pods = [pod, *(each for each in node.pods if each.ended_at is None)]
-    taken = {i for p in pods for each in p.containers for i in each.device_ids.get(resource, ())}
+    pods = [pod, *(other for other in node.pods if other.ended_at is None)]
+    taken = {
+        i
+        for p in pods
+        for container in p.containers
+        for i in container.device_ids.get(resource, ())
+    }
     return next(i for i in node.allocatable[resource] if i.startswith(prefix) and i not in taken)
 
 
@@ -112,8 +117,8 @@ class Hami:
             pod.main.limits["nvidia.com/gpucores"] = cores
         share = max(mib * MIB / (card.memory or 1), cores / 100)
         pod.main.holds.append(Hold(card, None, share, mib * MIB, cores / 100 or None))
-        slot = "".join(f"{each.card.uuid},NVIDIA,{mib},{cores}:" for each in pod.main.holds)
-        slots = (slot if each is pod.main else "" for each in pod.containers)
+        slot = "".join(f"{hold.card.uuid},NVIDIA,{mib},{cores}:" for hold in pod.main.holds)
+        slots = (slot if container is pod.main else "" for container in pod.containers)
         pod.annotations["hami.io/vgpu-devices-allocated"] = ";".join(slots) + ";"
         return self._node.put_pod(pod)
 

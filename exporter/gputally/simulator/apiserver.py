@@ -62,7 +62,9 @@ class SimApiServer(LoopbackServer):
         if "watch" in request.query:
             return await self._watch(request, resource)
         wanted = request.query.get("fieldSelector", "").partition("metadata.name=")[2]
-        items = [each for key, each in self._objects[resource].items() if wanted in ("", key[1])]
+        items = [
+            stored for key, stored in self._objects[resource].items() if wanted in ("", key[1])
+        ]
         metadata = {"resourceVersion": str(self._version)}
         return web.json_response({"metadata": metadata, "items": items})
 

@@ -20,11 +20,11 @@ class SimDcgm(LoopbackServer):
             lines.append(f"DCGM_FI_DEV_GPU_TEMP{{{labels}}} {card.temperature}")
             if not card.mig_enabled:
                 lines.append(f"{self.metric}{{{labels}}} {card.busy:f}")
-            for each in card.instances:
-                mig = f'GPU_I_PROFILE="{each.profile}",GPU_I_ID="{each.gpu_instance}"'
-                activity = card.activity(each)
+            for instance in card.instances:
+                mig = f'GPU_I_PROFILE="{instance.profile}",GPU_I_ID="{instance.gpu_instance}"'
+                activity = card.activity(instance)
                 if self.scales_by_smallest:
                     smallest = min(other.gpu_instance_slices for other in card.instances)
-                    activity *= smallest / each.gpu_instance_slices
+                    activity *= smallest / instance.gpu_instance_slices
                 lines.append(f"{self.metric}{{{labels},{mig}}} {activity:f}")
         return web.Response(text="\n".join(lines) + "\n")

@@ -138,7 +138,7 @@ class SimulatedNvml:
         return instance
 
     def _gpu_instance(self, card: SimCard, number: int) -> SimInstance:
-        found = [each for each in card.instances if each.gpu_instance == number]
+        found = [instance for instance in card.instances if instance.gpu_instance == number]
         _require(found, NOT_FOUND)
         return found[0]
 
@@ -179,7 +179,9 @@ class SimulatedNvml:
         memory = out._obj
         if instance:
             memory.total, memory.reserved = instance.memory, 0
-            memory.used = instance.overhead + sum(each.memory or 0 for each in card.on(instance))
+            memory.used = instance.overhead + sum(
+                process.memory or 0 for process in card.on(instance)
+            )
         else:
             _require(card.memory, NOT_SUPPORTED)
             _require(self._state.privileged or not card.mig_enabled, NO_PERMISSION)
@@ -221,30 +223,33 @@ class SimulatedNvml:
         if card.mig_enabled:
             allowed = self._state.instance_lists if instance else self._state.privileged
             _require(allowed, NO_PERMISSION)
-        ids = {each.uuid: (each.gpu_instance, each.compute_instance) for each in card.instances}
+        ids = {
+            instance.uuid: (instance.gpu_instance, instance.compute_instance)
+            for instance in card.instances
+        }
 
         def row(process: SimProcess) -> bytes:
             memory = 2**64 - 1 if process.memory is None else process.memory
             fields = process.pid, memory, *ids.get(process.mig_uuid, (_NO_ID, _NO_ID)), 0
             return struct.pack(layout, *fields[: len(layout) - 3])
 
-        listed = (each for each in card.processes if kind in each.lists and each.visible)
-        rows = [row(each) for each in listed if not instance or each.mig_uuid == instance.uuid]
+        listed = (used for used in card.processes if kind in used.lists and used.visible)
+        rows = [row(used) for used in listed if not instance or used.mig_uuid == instance.uuid]
         _write_rows(rows, buffer, count)
 
     def DeviceGetProcessUtilization(self, handle: Any, buffer: Any, count: Any, since: Any) -> None:
         card = self._device(handle)[0]
         _require(not card.mig_enabled, NOT_SUPPORTED)
         busy: Counter[int] = Counter()
-        for each in card.processes:
-            busy[(each.credited_to or each.pid) + self._state.row_pid_offset] += each.busy
+        for process in card.processes:
+            busy[(process.credited_to or process.pid) + self._state.row_pid_offset] += process.busy
         now = int(time.time() * 1e6)
         samples = [(pid, now, min(percent, 100)) for pid, percent in busy.items() if percent]
         if self._state.junk_utilization:
             for pid in busy:
                 samples += (0, now, 50), (pid, now, 4_000_000), (pid, _number(since), 99)
         _require(samples, NOT_FOUND)
-        _write_rows([struct.pack("=I4xQI12x", *each) for each in samples], buffer, count)
+        _write_rows([struct.pack("=I4xQI12x", *sample) for sample in samples], buffer, count)
 
     def DeviceGetMigMode(self, handle: Any, current: Any, pending: Any) -> None:
         card = self._card(handle)

@@ -77,17 +77,19 @@ class SimCard(msgspec.Struct):
     def on(self, instance: SimInstance) -> list[SimProcess]:
         """The processes of the instance's whole GPU instance."""
         siblings = {
-            each.uuid for each in self.instances if each.gpu_instance == instance.gpu_instance
+            sibling.uuid
+            for sibling in self.instances
+            if sibling.gpu_instance == instance.gpu_instance
         }
-        return [each for each in self.processes if each.mig_uuid in siblings]
+        return [process for process in self.processes if process.mig_uuid in siblings]
 
     def activity(self, instance: SimInstance) -> float:
-        return min(100, sum(each.busy for each in self.on(instance))) / 100
+        return min(100, sum(process.busy for process in self.on(instance))) / 100
 
     @property
     def busy(self) -> float:
         if not self.mig_enabled:
-            return min(100, sum(each.busy for each in self.processes)) / 100
+            return min(100, sum(process.busy for process in self.processes)) / 100
         shares = {e.gpu_instance: self.activity(e) * e.gpu_instance_slices for e in self.instances}
         return sum(shares.values()) / self.mig_slices
 
@@ -97,8 +99,8 @@ class SimCard(msgspec.Struct):
 
     @property
     def used(self) -> int:
-        overheads = {each.gpu_instance: each.overhead for each in self.instances}
-        processes = sum(each.memory or 0 for each in self.processes)
+        overheads = {instance.gpu_instance: instance.overhead for instance in self.instances}
+        processes = sum(process.memory or 0 for process in self.processes)
         return self.overhead + sum(overheads.values()) + processes
 
     def slice_into(self, *profiles: str) -> list[SimInstance]:

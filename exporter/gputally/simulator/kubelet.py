@@ -86,8 +86,8 @@ def listing(pods: Iterable[SimPod]) -> pb.ListResponse:
 def devices(ids: Mapping[str, list[str]]) -> list[pb.Devices]:
     entries = [
         pb.Devices(resource_name=resource, device_ids=[device_id])
-        for resource, each in list(ids.items())
-        for device_id in each
+        for resource, offered in list(ids.items())
+        for device_id in offered
     ]
     random.shuffle(entries)
     return entries

@@ -157,7 +157,7 @@ class SimNode:
         return process
 
     def stop_process(self, process: SimProcess) -> None:
-        running = next(each for each in self.running if each.process is process)
+        running = next(running for running in self.running if running.process is process)
         self.running.remove(running)
         running.card.processes.remove(process)
         self.hide_process(process.pid)
@@ -176,20 +176,24 @@ class SimNode:
             shutil.rmtree(self.proc_root / str(pid))
 
     def _stop_all(self, pod: SimPod) -> None:
-        for each in [each for each in self.running if each.pod is pod]:
-            self.stop_process(each.process)
+        for running in [running for running in self.running if running.pod is pod]:
+            self.stop_process(running.process)
 
     def _write_hami_caches(self, root: Path) -> None:
         """A file is made by a container's first process, and is left as it is after its last."""
         regions: dict[Path, tuple[list[str], dict[int, list[int]]]] = {}
-        for each in self.running:
-            if each.pod and each.container and each.container.holds:
-                path = root / f"{each.pod.uid}_{each.container.name}" / f"{each.pod.uid}.cache"
-                held = [hold.card.uuid for hold in each.container.holds]
+        for running in self.running:
+            if running.pod and running.container and running.container.holds:
+                path = (
+                    root
+                    / f"{running.pod.uid}_{running.container.name}"
+                    / f"{running.pod.uid}.cache"
+                )
+                held = [hold.card.uuid for hold in running.container.holds]
                 cards, slots = regions.setdefault(path, (held, {}))
-                if each.card.uuid in cards:
-                    counted = max(0, (each.process.memory or 0) - hami_cache.CONTEXT_BYTES)
-                    totals = slots.setdefault(each.inner_pid, [0] * len(cards))
-                    totals[cards.index(each.card.uuid)] = counted
+                if running.card.uuid in cards:
+                    counted = max(0, (running.process.memory or 0) - hami_cache.CONTEXT_BYTES)
+                    totals = slots.setdefault(running.inner_pid, [0] * len(cards))
+                    totals[cards.index(running.card.uuid)] = counted
         for path, (cards, slots) in regions.items():
             hami_cache.write_region(path, cards, slots)

@@ -51,7 +51,7 @@ class SimPod:
 
     @property
     def main(self) -> SimContainer:
-        return next(each for each in self.containers if each.kind == "regular")
+        return next(container for container in self.containers if container.kind == "regular")
 
     def container_id(self, container: SimContainer) -> str:
         name = f"{self.uid}/{container.name}/{container.restarts}"
@@ -76,19 +76,21 @@ class SimPod:
         if self.owner:
             owner = dict(zip(("apiVersion", "kind", "name"), self.owner, strict=True))
             metadata["ownerReferences"] = [{**owner, "uid": self.uid, "controller": True}]
-        first = [each for each in self.containers if each.kind != "regular"]
-        regular = [each for each in self.containers if each.kind == "regular"]
+        first = [container for container in self.containers if container.kind != "regular"]
+        regular = [container for container in self.containers if container.kind == "regular"]
         status: dict[str, Any] = {"phase": self.phase}
         if self.started_at is not None:
             status["startTime"] = _timestamp(self.started_at)
         # Each claim is made from a template, so that only the status has its name.
-        claims = dict.fromkeys(name for each in self.containers for name, _ in each.claims)
+        claims = dict.fromkeys(
+            name for container in self.containers for name, _ in container.claims
+        )
         status["resourceClaimStatuses"] = [
             {"name": _alias(name), "resourceClaimName": name} for name in claims
         ]
         if self.phase != "Pending":
-            status["initContainerStatuses"] = [self._status(each) for each in first]
-            status["containerStatuses"] = [self._status(each) for each in regular]
+            status["initContainerStatuses"] = [self._status(container) for container in first]
+            status["containerStatuses"] = [self._status(container) for container in regular]
         return {
             "apiVersion": "v1",
             "kind": "Pod",
@@ -99,8 +101,8 @@ class SimPod:
                 "resourceClaims": [
                     {"name": _alias(name), "resourceClaimTemplateName": "gpu"} for name in claims
                 ],
-                "initContainers": [_spec(each) for each in first],
-                "containers": [_spec(each) for each in regular],
+                "initContainers": [_spec(container) for container in first],
+                "containers": [_spec(container) for container in regular],
             },
             "status": status,
         }

@@ -22,8 +22,8 @@ class Scenario:
         self.node = SimNode(f"sim-{name}", models)
         populate(self.node)
         self._loads = [
-            _Load(each.process, each.process.memory or 0, each.process.busy)
-            for each in self.node.running
+            _Load(running.process, running.process.memory or 0, running.process.busy)
+            for running in self.node.running
         ]
         self.advance(0)
 

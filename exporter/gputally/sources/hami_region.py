@@ -83,7 +83,7 @@ def _read_slot(read: Read, layout: Layout, offset: int) -> bytes:
     slot = read(layout.slot_size, offset)
     for _ in range(_SEQLOCK_TRIES if layout.seqlock else 0):
         again = read(layout.slot_size, offset)
-        locks = {struct.unpack_from("<Q", each, layout.seqlock or 0)[0] for each in (slot, again)}
+        locks = {struct.unpack_from("<Q", copy, layout.seqlock or 0)[0] for copy in (slot, again)}
         if len(locks) == 1 and locks.pop() % 2 == 0:
             break
         slot = again

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from gputally.simulator.node import SimNode
 
 SCENARIOS = ("time-slicing", "mps", "mig", "hami")
-_PATIENCE_SECONDS = 30
+_READY_TIMEOUT_SECONDS = 30
 _FRAME_SECONDS = 0.5
 
 
@@ -141,7 +141,7 @@ async def _show(
                 now, snapshots = time.monotonic(), [agent.snapshot() for agent in agents]
                 status = advance(now - began)
                 ended = status.ended and all(snapshot.taken_at for snapshot in snapshots)
-                ready = all(map(_is_complete, snapshots)) or now - began > _PATIENCE_SECONDS
+                ready = all(map(_is_complete, snapshots)) or now - began > _READY_TIMEOUT_SECONDS
                 if first_at is None and not (ready or ended):
                     continue
                 # A pipe gets the first and the last frame, so that a demo does not fill a log.
@@ -153,6 +153,6 @@ async def _show(
 
 
 def _is_complete(snapshot: Snapshot) -> bool:
-    containers = [each for card in snapshot.cards for each in card.containers]
-    figures = [(each.allocated_ratio, each.compute_ratio) for each in containers]
+    containers = [container for card in snapshot.cards for container in card.containers]
+    figures = [(container.allocated_ratio, container.compute_ratio) for container in containers]
     return bool(figures) and all(None not in pair for pair in figures)

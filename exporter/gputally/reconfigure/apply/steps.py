@@ -1,5 +1,6 @@
 """Taking one step. Each may be taken again, from wherever an earlier try stopped."""
 
+from gputally.allocators.reconfiguration import MIG_STATE_LABEL
 from gputally.reconfigure import mig_config, plugin_config
 from gputally.reconfigure.apply.drain import Drain
 from gputally.reconfigure.apply.held_node import HeldNode
@@ -8,7 +9,6 @@ from gputally.reconfigure.change import Step
 from gputally.reconfigure.errors import ChangeError
 from gputally.reconfigure.outcome import MPS_CAPABLE
 from gputally.reconfigure.plan.steps import ROLES, check_defined, vgpu_edit
-from gputally.sharing.reconfiguration import MIG_STATE_LABEL
 
 
 async def take_step(held: HeldNode, drain: Drain, step: Step) -> None:

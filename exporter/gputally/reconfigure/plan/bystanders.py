@@ -8,6 +8,7 @@ named nodes too, unless theirs is missing now.
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
+from gputally.allocators.reconfiguration import MIG_STATE_LABEL
 from gputally.reconfigure import config_maps, mig_config, plugin_config, vgpu_config
 from gputally.reconfigure.components import Component
 from gputally.reconfigure.errors import ChangeError
@@ -22,7 +23,6 @@ from gputally.reconfigure.plugin_config import KeyRules
 from gputally.reconfigure.plugin_install import DEFAULT_KEY
 from gputally.reconfigure.setups import nvidia_setup_on
 from gputally.reconfigure.state import ClusterState
-from gputally.sharing.reconfiguration import MIG_STATE_LABEL
 
 
 class BystanderError(ChangeError):

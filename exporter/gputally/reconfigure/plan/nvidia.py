@@ -4,6 +4,7 @@ import contextlib
 import re
 from collections.abc import Sequence
 
+from gputally.allocators.reconfiguration import MIG_STATE_LABEL
 from gputally.reconfigure import config_maps, mig_config, plugin_config
 from gputally.reconfigure.change import Step
 from gputally.reconfigure.components import Component
@@ -24,7 +25,6 @@ from gputally.reconfigure.plan.new_configs import add_mig_configs, add_plugin_co
 from gputally.reconfigure.plan.plans import Plan
 from gputally.reconfigure.plugin_config import PluginConfig
 from gputally.reconfigure.target import Target
-from gputally.sharing.reconfiguration import MIG_STATE_LABEL
 
 MPS_CLIENTS, MPS_CLIENTS_BEFORE_TURING = 48, 16
 _BEFORE_TURING = re.compile(r"\b(G?V100S?|P100|P40?|M[146]0|K[248]0|GTX.(9|10)[0-9]0)\b")

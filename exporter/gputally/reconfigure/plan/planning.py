@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
+from gputally.allocators.reconfiguration import MIG_STATE_LABEL
 from gputally.model.text import as_text
 from gputally.reconfigure import mig_config
 from gputally.reconfigure.change import Change, progress_of
@@ -21,7 +22,6 @@ from gputally.reconfigure.plan.vgpu import vgpu_steps
 from gputally.reconfigure.setups import Setup, setup_of
 from gputally.reconfigure.state import ClusterState, NodeView
 from gputally.reconfigure.target import Target
-from gputally.sharing.reconfiguration import MIG_STATE_LABEL
 
 _UPGRADE_STATE = "nvidia.com/gpu-driver-upgrade-state"
 _TO_HAMI = (

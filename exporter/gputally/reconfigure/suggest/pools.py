@@ -3,11 +3,11 @@
 import functools
 from typing import Literal, NamedTuple
 
+from gputally.allocators.resources import Resources
 from gputally.model import MIB
 from gputally.reconfigure.geometry import Layout, geometry_of, spell_cards
 from gputally.reconfigure.outcome import GPU
 from gputally.reconfigure.target import Target
-from gputally.sharing.resources import Resources
 
 Kind = Literal["mig", "mig-single", "time-slicing", "mps", "hami", "volcano"]
 WHOLE = "whole"

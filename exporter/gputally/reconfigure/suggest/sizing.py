@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from gputally.allocators.resources import Resources
 from gputally.attribution.workload import workload_of
 from gputally.model import MIB, cluster
 from gputally.model.text import as_text
@@ -14,7 +15,6 @@ from gputally.reconfigure.objects import Pod, counts_devices
 from gputally.reconfigure.suggest.history import History, Holding, Peak, Workload
 from gputally.reconfigure.suggest.pools import Pool
 from gputally.reconfigure.target import MAX_CARDS
-from gputally.sharing.resources import Resources
 
 TOO_LITTLE_HISTORY = "too little history"
 

@@ -37,9 +37,9 @@ class KubeletClient:
             (
                 (pod.namespace, pod.name),
                 {
-                    each.name: Grant(self._device_ids(each.devices), _claims(each))
-                    for each in pod.containers
-                    if each.devices or each.dynamic_resources
+                    container.name: Grant(self._device_ids(container.devices), _claims(container))
+                    for container in pod.containers
+                    if container.devices or container.dynamic_resources
                 },
             )
             for pod in reply.pod_resources

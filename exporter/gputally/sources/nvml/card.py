@@ -63,8 +63,8 @@ class CardReader:
         if not processes and not self._check.silence_is_idle:
             processes = None
         memory = self._calls.memory(handle)
-        if memory and any((each.memory or 0) > memory.total for each in processes or ()):
-            processes = tuple(_believable(each, memory.total) for each in processes or ())
+        if memory and any((process.memory or 0) > memory.total for process in processes or ()):
+            processes = tuple(_believable(process, memory.total) for process in processes or ())
         milliwatts = ask(pynvml.nvmlDeviceGetPowerUsage, handle)
         millijoules = ask(pynvml.nvmlDeviceGetTotalEnergyConsumption, handle)
         return Card(

@@ -103,10 +103,10 @@ class Driver:
         if child.ask().done() and child.longest_silence() > STALE_SECONDS:
             self._count_xids(child.ask().result().reading)
             child.collect()
-        answer, patience = child.ask(), DEADLINE_SECONDS
-        while patience > 0 and not answer.done():
-            await asyncio.wait([answer], timeout=patience)
-            patience = DEADLINE_SECONDS - child.silence()
+        answer, time_left = child.ask(), DEADLINE_SECONDS
+        while time_left > 0 and not answer.done():
+            await asyncio.wait([answer], timeout=time_left)
+            time_left = DEADLINE_SECONDS - child.silence()
         if child is not self._child:  # it was released meanwhile
             return None
         if not answer.done():
@@ -130,7 +130,7 @@ class Driver:
                 self._xids[card.uuid or self._previous(card).uuid].update(card.xids)
 
     def _previous(self, card: Card) -> Card:
-        known = (each for each in self._last.cards if each.index == card.index)
+        known = (earlier for earlier in self._last.cards if earlier.index == card.index)
         return next(known, Card(card.index, ""))
 
     def _complete(self, card: Card) -> Card:

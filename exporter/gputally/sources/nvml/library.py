@@ -34,7 +34,11 @@ def load(choice: str, host_root: Path) -> object:
     if choice.startswith("python:"):
         module, _, argument = choice.removeprefix("python:").partition(":")
         return importlib.import_module(module).load(argument)
-    found = [path for each in DRIVER_DIRECTORIES if (path := host_root / each / SONAME).exists()]
+    found = [
+        path
+        for directory in DRIVER_DIRECTORIES
+        if (path := host_root / directory / SONAME).exists()
+    ]
     errors = []
     # The bare name comes first: a library that the runtime injected matches the running driver.
     for candidate in [choice] if choice else [SONAME, *map(str, found)]:

@@ -81,16 +81,16 @@ class MigReader:
 
     def _measured(self, found: list[tuple[Instance, Any]]) -> tuple[Instance, ...]:
         keys: dict[int, GpuInstanceKey] = {}
-        for each, _ in found:
-            keys.setdefault(each.gpu_instance, (each.gpu_instance, each.uuid))
+        for instance, _ in found:
+            keys.setdefault(instance.gpu_instance, (instance.gpu_instance, instance.uuid))
         activity = self._meter.read(set(keys.values()))
         return tuple(
             replace(
-                each,
+                instance,
                 memory_used=memory.used if memory else None,
-                activity=activity.get(each.gpu_instance),
+                activity=activity.get(instance.gpu_instance),
             )
-            for each, memory in found
+            for instance, memory in found
         )
 
     def processes(self, instances: tuple[Instance, ...]) -> tuple[GpuProcess, ...] | None:
@@ -98,7 +98,8 @@ class MigReader:
         listed = self._card_calls.ask(self._lists.running, self._card)
         if listed is not None:
             uuids: dict[tuple[int, ...], str] = {
-                (each.gpu_instance, each.compute_instance): each.uuid for each in instances
+                (instance.gpu_instance, instance.compute_instance): instance.uuid
+                for instance in instances
             }
             self._missed_one = any(key[1:] not in uuids for key in listed)
             self.sees_everything = not self._missed_one

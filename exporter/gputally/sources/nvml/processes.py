@@ -91,7 +91,7 @@ class ProcessCalls:
         for pid, timestamp, sm, memory, encoder, decoder in rows:
             if pid and timestamp > since_microseconds and max(sm, memory, encoder, decoder) <= 100:
                 percents[pid].append(sm)
-        return {pid: sum(each) / len(each) / 100 for pid, each in percents.items()}
+        return {pid: sum(rows) / len(rows) / 100 for pid, rows in percents.items()}
 
     def _rows(
         self,

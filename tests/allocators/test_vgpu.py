@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gputally.allocators import hami, vgpu, volcano
+from gputally.allocators.resources import HamiResources, Resources
 from gputally.model.cluster import Container, Grant, Metadata
 from gputally.model.hardware import Device
-from gputally.sharing import hami, vgpu, volcano
-from gputally.sharing.resources import HamiResources, Resources
 from gputally.simulator.allocators import Hami
 from gputally.simulator.hardware import T4
 from gputally.simulator.pods import SimPod

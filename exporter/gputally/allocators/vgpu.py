@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from msgspec.structs import astuple, replace
 
+from gputally.allocators.facts import Doubt, Facts, Findings, unknown_device
+from gputally.allocators.resources import VgpuResources
 from gputally.model import MIB
 from gputally.model.allocation import Allocation
 from gputally.model.cluster import Container, Pod
 from gputally.model.hardware import Card, Device, Instance
-from gputally.sharing.facts import Doubt, Facts, Findings, unknown_device
-from gputally.sharing.resources import VgpuResources
 
 _ID = re.compile(r"(GPU-.+)-[0-9]+")
 _ENTRY = re.compile(r"(GPU-[\w-]+)(?:\[.*-([0-9]{1,2})\])?,[^,]*,([0-9]{1,9}),([0-9]{1,4})(?:,.*)?")
@@ -175,15 +175,15 @@ def _pair(
     facts: Facts, asking: list[Container], slots: list[list[Entry]] | None, names: VgpuResources
 ) -> dict[str, list[Entry]]:
     """Each container's entries, or nothing if the annotation does not fit the pod and the node."""
-    if slots is None or any(each.uuid not in facts.card_by_uuid for s in slots for each in s):
+    if slots is None or any(entry.uuid not in facts.card_by_uuid for s in slots for entry in s):
         return {}
     # Only some releases give init containers a slot.
-    for containers in (asking, [each for each in asking if each.kind == "regular"]):
+    for containers in (asking, [container for container in asking if container.kind == "regular"]):
         if len(containers) == len(slots) and all(
-            len(slot) >= each.limits.get(names.count, 1)
-            for each, slot in zip(containers, slots, strict=True)
+            len(slot) >= container.limits.get(names.count, 1)
+            for container, slot in zip(containers, slots, strict=True)
         ):
-            return {each.name: slot for each, slot in zip(containers, slots, strict=True)}
+            return {container.name: slot for container, slot in zip(containers, slots, strict=True)}
     return {}
 
 
@@ -208,10 +208,12 @@ def _instance(
     facts: Facts, found: Findings, dialect: Dialect, pod: Pod, card: Card, entry: Entry, memory: int
 ) -> Device | None:
     """A template position is no instance ID, so it only says which fitting instance to prefer."""
-    needed = min(memory, max((each.memory_total for each in card.instances), default=0))
+    needed = min(memory, max((instance.memory_total for instance in card.instances), default=0))
     at_position = card.instances[entry.position :][:1] if entry.position is not None else ()
-    by_size = sorted(card.instances, key=lambda each: each.memory_total)
+    by_size = sorted(card.instances, key=lambda instance: instance.memory_total)
     for candidates in (dialect.instances(pod, card), (*at_position, *by_size)):
-        if fitting := [each for each in candidates if each.memory_total >= needed * _NOMINAL_SIZE]:
+        if fitting := [
+            instance for instance in candidates if instance.memory_total >= needed * _NOMINAL_SIZE
+        ]:
             return found.pick_instance(facts, pod, card, fitting)
     return None

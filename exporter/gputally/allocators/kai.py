@@ -3,11 +3,11 @@
 import contextlib
 import math
 
+from gputally.allocators.facts import Doubt, Facts, Findings
 from gputally.model import MIB
 from gputally.model.allocation import Allocation
 from gputally.model.cluster import Pod
 from gputally.model.hardware import Card, Device
-from gputally.sharing.facts import Doubt, Facts, Findings
 
 FRACTION = "gpu-fraction"
 MEMORY = "gpu-memory"

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from gputally.allocators.resources import Resources
 from gputally.model import total
 from gputally.model.allocation import Allocation, GrantedReplicas, Sharing
 from gputally.model.cluster import Cluster, Container, Grant, Pod
 from gputally.model.hardware import Card, Device, Instance
-from gputally.sharing.resources import Resources
 
 UNKNOWN_DEVICE = "unknown-device"
 
@@ -38,9 +38,9 @@ class Facts:
     def _device_by_uuid(self) -> dict[str, Device]:
         devices = {card.uuid: Device(card.uuid) for card in self.cards}
         for card in self.cards:
-            for each in card.instances:
-                old_form = f"MIG-{card.uuid}/{each.gpu_instance}/{each.compute_instance}"
-                devices[each.uuid] = devices[old_form] = Device(card.uuid, each.uuid)
+            for instance in card.instances:
+                old_form = f"MIG-{card.uuid}/{instance.gpu_instance}/{instance.compute_instance}"
+                devices[instance.uuid] = devices[old_form] = Device(card.uuid, instance.uuid)
         return devices
 
     def device(self, uuid: str) -> Device | None:
@@ -127,7 +127,7 @@ class Findings:
         running = facts.in_use.get(pod.uid, frozenset())
         busy = {device for devices in facts.in_use.values() for device in devices}
         taken = {device for _, _, device in self.allocations}
-        devices = [Device(card.uuid, each.uuid) for each in candidates]
+        devices = [Device(card.uuid, instance.uuid) for instance in candidates]
         return min(
             devices,
             key=lambda device: (device in taken, device not in running, device in busy),

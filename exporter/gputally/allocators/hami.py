@@ -4,10 +4,10 @@ import contextlib
 
 import msgspec
 
+from gputally.allocators import vgpu
+from gputally.allocators.facts import Facts, Findings
 from gputally.model.cluster import Container, Pod
 from gputally.model.hardware import Card, Instance
-from gputally.sharing import vgpu
-from gputally.sharing.facts import Facts, Findings
 
 _PREFIXES = ("hami.io", "hami.sh", "4pd.io")
 ANNOTATIONS = tuple(f"{prefix}/vgpu-devices-allocated" for prefix in _PREFIXES)
@@ -55,7 +55,7 @@ def allocate(facts: Facts, found: Findings) -> None:
         setting="hami",
         names=facts.resources.hami,
         annotations=ANNOTATIONS,
-        registered_memory={each.id: each.devmem for each in registered(facts)},
+        registered_memory={entry.id: entry.devmem for entry in registered(facts)},
         unit=lambda card: 1,
         directories=_directories,
         instances=_named_instances,
@@ -75,12 +75,12 @@ def _named_instances(pod: Pod, card: Card) -> list[Instance]:
         return []
     return [
         instance
-        for each in allocations
+        for allocation in allocations
         for instance in card.instances
-        if instance.uuid == each.uuid
+        if instance.uuid == allocation.uuid
         or (
-            not each.uuid
-            and (each.gpu, each.profile) == (card.uuid, instance.profile)
-            and instance.start in (each.placement.start, None)
+            not allocation.uuid
+            and (allocation.gpu, allocation.profile) == (card.uuid, instance.profile)
+            and instance.start in (allocation.placement.start, None)
         )
     ]

@@ -6,7 +6,7 @@ quarter of the agent's CPU time. Here a subject's labels are written once for al
 
 from collections.abc import Iterator, Sequence
 
-from gputally.agent.catalogue import GROUPS, PREFIX, Labels
+from gputally.metrics.catalogue import GROUPS, PREFIX, Labels
 from gputally.model.snapshot import Snapshot
 
 # With honor_labels, an empty label keeps the scraper from filling in the agent's own pod.

@@ -4,16 +4,16 @@ import os
 import time
 from pathlib import Path
 
+from gputally.allocators import reconfiguration
+from gputally.allocators.facts import Facts
+from gputally.allocators.resources import Resources
 from gputally.model.cluster import Cluster
-from gputally.sharing import reconfiguration
-from gputally.sharing.facts import Facts
-from gputally.sharing.resources import Resources
 
 # Bounded, or a pod that never starts would stop the measuring of all the others.
 POD_START_SECONDS = 60
 
 
-class Courtesy:
+class DriverRelease:
     def __init__(self, host_root: Path, resources: Resources) -> None:
         self._lock = host_root / reconfiguration.HAMI_MIG_LOCK
         self._resources = resources

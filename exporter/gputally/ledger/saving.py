@@ -9,8 +9,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from gputally.ledger import checkpoint
-from gputally.ledger.books import Moment
 from gputally.ledger.ledger import Ledger
+from gputally.ledger.state import Moment
 from gputally.model.counters import Counters
 
 log = logging.getLogger("gputally")
@@ -30,7 +30,7 @@ def _boot_id() -> str:
         return str(time.time())  # so each run counts as a boot of its own
 
 
-class Keeper:
+class SavedLedger:
     """A value is served only once no later run can resume its series from a lower one."""
 
     def __init__(self, node: str, state_dir: Path, max_gap: float) -> None:
@@ -49,8 +49,8 @@ class Keeper:
                 directory = self._file.path.parent
                 self._complain(f"another agent is using {directory}; counting waits for it to stop")
                 return None
-            if books := self._file.load(self._node):
-                self.ledger = Ledger(books, self._max_gap)
+            if state := self._file.load(self._node):
+                self.ledger = Ledger(state, self._max_gap)
             else:
                 self.ledger = Ledger.begin(self._node, now(), self._max_gap)
             self.served = self.ledger.counters()
@@ -59,7 +59,7 @@ class Keeper:
     async def save(self) -> None:
         if self.ledger is None:
             return
-        data, counters = checkpoint.encode(self.ledger.books), self.ledger.counters()
+        data, counters = checkpoint.encode(self.ledger.state), self.ledger.counters()
         self._saving = asyncio.ensure_future(asyncio.to_thread(self._file.save, data))
         try:
             await asyncio.shield(self._saving)

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterator
 
+from gputally.allocators import device_plugin, dra, hami, kai, mps, undecoded, volcano
+from gputally.allocators.facts import Facts, Findings, unknown_device
 from gputally.model.allocation import Holdings, Sharing
 from gputally.model.groups import group_by
 from gputally.model.problems import Problem
 from gputally.model.text import as_text
-from gputally.sharing import device_plugin, dra, hami, kai, mps, undecoded, volcano
-from gputally.sharing.facts import Facts, Findings, unknown_device
 
 ALLOCATORS: tuple[Callable[[Facts, Findings], None], ...] = (
     device_plugin.allocate,

@@ -1,7 +1,7 @@
 """Signs that another component is about to need the driver for itself."""
 
-from gputally.sharing import hami, volcano
-from gputally.sharing.facts import Facts
+from gputally.allocators import hami, volcano
+from gputally.allocators.facts import Facts
 
 MIG_STATE_LABEL = "nvidia.com/mig.config.state"
 HAMI_MIG_LOCK = "tmp/hami/hami-mig-apply.lock"  # below the host's root
@@ -19,14 +19,14 @@ def announced(facts: Facts) -> str:
 
 def awaiting_instances(facts: Facts) -> set[str]:
     """The UIDs of bound pods for which HAMi or Volcano may be about to re-slice a card."""
-    modes = {each.mode for each in hami.registered(facts)}
-    if "mig" not in modes | {each.mode for each in volcano.registered(facts)}:
+    modes = {entry.mode for entry in hami.registered(facts)}
+    if "mig" not in modes | {entry.mode for entry in volcano.registered(facts)}:
         return set()
     names = facts.resources.hami, facts.resources.volcano
-    wanted = {name for each in names for name in (each.count, each.memory)}
+    wanted = {name for resources in names for name in (resources.count, resources.memory)}
     return {
         pod.uid
         for pod in facts.live_pods
-        if any(wanted & each.limits.keys() for each in pod.containers)
-        and not any(each.ids for each in pod.containers)
+        if any(wanted & container.limits.keys() for container in pod.containers)
+        and not any(container.ids for container in pod.containers)
     }

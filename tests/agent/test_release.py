@@ -121,7 +121,7 @@ def test_a_starting_pod_under_dynamic_mig_for_a_bounded_time(
         pod.phase = "Running"
         node.put_pod(pod)
     else:
-        monkeypatch.setattr("gputally.agent.courtesy.POD_START_SECONDS", 0.1)
+        monkeypatch.setattr("gputally.agent.release.POD_START_SECONDS", 0.1)
     agent.expect("gpu", "gpu_up", {"0": 1})
 
 

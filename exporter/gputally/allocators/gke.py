@@ -2,8 +2,8 @@
 
 import re
 
+from gputally.allocators.facts import Facts
 from gputally.model.hardware import Device
-from gputally.sharing.facts import Facts
 
 STRATEGY_LABEL = "cloud.google.com/gke-gpu-sharing-strategy"
 REPLICAS_LABEL = "cloud.google.com/gke-max-shared-clients-per-gpu"

@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gputally.allocators import mps
+from gputally.allocators.resources import Resources
 from gputally.model.cluster import Container, Grant, Metadata
-from gputally.sharing import mps
-from gputally.sharing.resources import Resources
 from tests.support.records import GPU, MIB, A, B, holdings, mig_cards, pod, shares
 
 MPS = Metadata({"nvidia.com/gpu.sharing-strategy": "mps"})

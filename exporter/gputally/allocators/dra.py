@@ -5,13 +5,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from gputally.allocators import mps
+from gputally.allocators.facts import Doubt, Facts, Findings, unknown_device
+from gputally.allocators.resources import is_another_vendors
 from gputally.model.allocation import Allocation
 from gputally.model.cluster import ClaimedDevice, Container, OfferedDevice, Pod
 from gputally.model.groups import group_by
 from gputally.model.hardware import Card, Device, Instance
-from gputally.sharing import mps
-from gputally.sharing.facts import Doubt, Facts, Findings, unknown_device
-from gputally.sharing.resources import is_another_vendors
 
 DRIVER = "gpu.nvidia.com"
 HAMI_DRIVER = "hami-core-gpu.project-hami.io"

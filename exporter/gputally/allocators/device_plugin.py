@@ -5,13 +5,13 @@ import re
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
+from gputally.allocators import gke, mps
+from gputally.allocators.facts import Doubt, Facts, Findings
 from gputally.model import MIB
 from gputally.model.allocation import Allocation, Sharing
 from gputally.model.cluster import Container, Grant, Pod
 from gputally.model.groups import group_by
 from gputally.model.hardware import Device
-from gputally.sharing import gke, mps
-from gputally.sharing.facts import Doubt, Facts, Findings
 
 _REPLICA = re.compile(r"(.+)(?:::|/vgpu)([0-9]{1,6})")
 _UUID_LENGTH = 40

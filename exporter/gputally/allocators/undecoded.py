@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterable, Iterator
 
+from gputally.allocators import device_plugin, gke, hami, kai
+from gputally.allocators.facts import Doubt, Facts, Findings, unknown_device
+from gputally.allocators.resources import is_another_vendors
 from gputally.model.cluster import Pod
-from gputally.sharing import device_plugin, gke, hami, kai
-from gputally.sharing.facts import Doubt, Facts, Findings, unknown_device
-from gputally.sharing.resources import is_another_vendors
 
 # Schedulers that share cards by annotation all name a GPU and an amount, a card or an allocation.
 _ASKS = re.compile(

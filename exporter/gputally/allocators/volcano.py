@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
+from gputally.allocators import vgpu
+from gputally.allocators.facts import Facts, Findings
 from gputally.model import MIB
 from gputally.model.cluster import Container, Pod
 from gputally.model.hardware import Card
-from gputally.sharing import vgpu
-from gputally.sharing.facts import Facts, Findings
 
 ANNOTATIONS = ("volcano.sh/vgpu-ids-new",)
 
@@ -32,7 +32,7 @@ def registered(facts: Facts) -> list[Registered]:
 
 
 def allocate(facts: Facts, found: Findings) -> None:
-    memory = {each.id: each.memory for each in registered(facts)}
+    memory = {entry.id: entry.memory for entry in registered(facts)}
 
     def factor(card: Card) -> int:
         units = memory.get(card.uuid)
@@ -45,6 +45,6 @@ def allocate(facts: Facts, found: Findings) -> None:
 
 def _directories(pod: Pod, container: Container, slot: int) -> tuple[str, ...]:
     """The plugin counts slots among all containers, so a sidecar can lend its name."""
-    regular = [each.name for each in pod.containers if each.kind == "regular"]
+    regular = [member.name for member in pod.containers if member.kind == "regular"]
     names = dict.fromkeys([*regular[slot : slot + 1], container.name])
     return tuple(f"{pod.uid}_{name}" for name in names)

@@ -1,8 +1,8 @@
 import pytest
 
+from gputally.allocators.resources import Resources
 from gputally.model.cluster import ClaimedDevice, ClaimUse, Container, OfferedDevice
 from gputally.model.hardware import Device
-from gputally.sharing.resources import Resources
 from gputally.simulator.hardware import GIB, H100
 from gputally.simulator.pods import SimContainer, SimPod
 from tests.support.records import MIB, A, B, holdings, mig_cards, pod, shares

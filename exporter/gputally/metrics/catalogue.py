@@ -1,0 +1,359 @@
+"""Every metric, declared once. The exposition and docs/metrics.md are both made from this."""
+
+import platform
+from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
+from typing import Any, Literal, NamedTuple
+
+from gputally import __version__
+from gputally.model.counters import CARD_STATES, TENANT_LABELS, USAGE_COUNTERS
+from gputally.model.snapshot import (
+    CardUsage,
+    ContainerUsage,
+    InstanceUsage,
+    Snapshot,
+    container_labels,
+    info_labels,
+)
+
+PREFIX = "gputally_"
+
+Labels = dict[str, str]
+Samples = Iterable[tuple[Labels, float | None]]  # an unknown value makes no series
+
+
+class Metric(NamedTuple):
+    name: str
+    help: str
+    samples: Callable[[Any], Samples]  # given one of its group's subjects
+    labels: tuple[str, ...] = ()  # besides its group's
+    type: Literal["gauge", "counter"] = "gauge"
+
+
+class Group(NamedTuple):
+    title: str
+    labels: tuple[str, ...]
+    subjects: Callable[[Snapshot], Iterable[tuple[Labels, Any]]]  # each with its labels but `node`
+    metrics: tuple[Metric, ...]
+
+
+def _gauge(name: str, help_text: str, value: str | Callable[[Any], float | None]) -> Metric:
+    """A metric with one series for each subject, whose value is a field or a function of it."""
+    read = attrgetter(value) if isinstance(value, str) else value
+    return Metric(name, help_text, lambda subject: (({}, read(subject)),))
+
+
+_CARD = ("node", "gpu", "gpu_uuid")
+_MIG = (*_CARD, "mig_uuid", "mig_profile")
+
+
+_CONTAINER = (*_MIG, "namespace", "pod", "uid", "container", "tenant", "sharing")
+
+
+def _card_labels(card: CardUsage) -> Labels:
+    return {"gpu": str(card.gpu), "gpu_uuid": card.gpu_uuid}
+
+
+def _containers(snapshot: Snapshot) -> Iterator[tuple[Labels, ContainerUsage]]:
+    for card in snapshot.cards:
+        for container in card.containers:
+            yield container_labels(card, container), container
+
+
+def _described(snapshot: Snapshot) -> Iterable[tuple[Labels, Labels]]:
+    """A container that has ended is described for as long as its counters are served."""
+    ended = sorted(snapshot.counters.containers, key=attrgetter("since"))
+    pairs = [(series.labels, series.info) for series in ended]
+    pairs += ((labels, info_labels(container)) for labels, container in _containers(snapshot))
+    return {tuple(labels.values()): (labels, info) for labels, info in pairs}.values()
+
+
+CONTAINERS = Group(
+    "Containers",
+    _CONTAINER,
+    _containers,
+    (
+        _gauge(
+            "container_memory_used_bytes",
+            "GPU memory that the container's processes hold on this device.",
+            "memory_used_bytes",
+        ),
+        _gauge(
+            "container_memory_allocated_bytes",
+            "GPU memory that the container was given. Only MIG, MPS and HAMi enforce it.",
+            "memory_allocated_bytes",
+        ),
+        _gauge(
+            "container_allocated_ratio",
+            "Share of the physical card that the container was given.",
+            "allocated_ratio",
+        ),
+        _gauge(
+            "container_compute_ratio",
+            "Share of the physical card that the container kept busy. Absent where unknown.",
+            "compute_ratio",
+        ),
+        _gauge(
+            "container_compute_limit_ratio",
+            "The MPS thread limit, which acts on each process, or HAMi's core limit.",
+            "compute_limit_ratio",
+        ),
+        _gauge(
+            "container_processes",
+            "Processes that the container has on this device.",
+            lambda container: None if container.processes is None else len(container.processes),
+        ),
+        _gauge(
+            "container_unallocated",
+            "1 while the container uses a device that its pod was not given, else 0.",
+            "unallocated",
+        ),
+        _gauge(
+            "container_hami_memory_used_bytes",
+            "HAMi's own count of the container's memory, on which its limit acts.",
+            "hami_memory_used_bytes",
+        ),
+    ),
+)
+
+IDENTITIES = Group(
+    "Who is behind a container",
+    _CONTAINER,
+    _described,
+    (
+        Metric(
+            "container_info",
+            "Always 1. Says how compute was obtained and who is behind the pod.",
+            lambda info: ((info, 1),),
+            ("compute_source", "workload_kind", "workload", "user"),
+        ),
+    ),
+)
+
+TENANTS = Group(
+    "Tenants",
+    ("node", *TENANT_LABELS),
+    lambda snapshot: (
+        ({name: getattr(tenant, name) for name in TENANT_LABELS}, tenant)
+        for tenant in snapshot.tenants
+    ),
+    (
+        _gauge(
+            "tenant_allocated_gpus", "Physical cards' worth given to the tenant.", "allocated_gpus"
+        ),
+        _gauge(
+            "tenant_compute_gpus",
+            "Physical cards' worth that the tenant kept busy. Absent if any part is unknown.",
+            "compute_gpus",
+        ),
+        _gauge(
+            "tenant_memory_used_bytes",
+            "GPU memory that the tenant's processes hold.",
+            "memory_used_bytes",
+        ),
+    ),
+)
+
+
+class _Card(NamedTuple):
+    usage: CardUsage
+    driver_version: str
+
+
+def _card_info(card: _Card) -> Samples:
+    labels = {"model": card.usage.model, "sharing": card.usage.sharing}
+    yield labels | {"driver_version": card.driver_version}, 1
+
+
+CARDS = Group(
+    "Cards",
+    _CARD,
+    lambda snapshot: (
+        (_card_labels(card), _Card(card, snapshot.driver_version))
+        for card in snapshot.cards
+        if card.up is not None
+    ),
+    (
+        Metric(
+            "gpu_info",
+            "Always 1. Describes the card.",
+            _card_info,
+            ("model", "sharing", "driver_version"),
+        ),
+        _gauge("gpu_up", "1 while the card answers, 0 once it is lost.", "usage.up"),
+        _gauge("gpu_memory_total_bytes", "The card's memory.", "usage.memory_total_bytes"),
+        _gauge(
+            "gpu_memory_used_bytes",
+            "Memory in use, without the driver's reserve, as nvidia-smi shows it.",
+            "usage.memory_used_bytes",
+        ),
+        Metric(
+            "gpu_other_memory_bytes",
+            "Used memory that is no container's: owner is host, mps-server or unexplained.",
+            lambda card: (({"owner": o.owner}, o.memory_used_bytes) for o in card.usage.others),
+            ("owner",),
+        ),
+        _gauge(
+            "gpu_compute_ratio",
+            "Share of the time that the card was busy; under MIG, the sum of its instances.",
+            "usage.compute_ratio",
+        ),
+        _gauge("gpu_power_watts", "The card's power draw.", "usage.power_watts"),
+        _gauge("gpu_temperature_celsius", "The card's temperature.", "usage.temperature_celsius"),
+        Metric(
+            "gpu_throttled",
+            "1 while the card's clocks are held down for this reason, else 0.",
+            lambda card: (({"reason": why}, on) for why, on in card.usage.throttled.items()),
+            ("reason",),
+        ),
+        Metric(
+            "gpu_xid_errors_total",
+            "Xid errors since the agent started. A code's series begins with its first error.",
+            lambda card: (({"xid": str(xid)}, n) for xid, n in card.usage.xid_errors.items()),
+            ("xid",),
+            "counter",
+        ),
+    ),
+)
+
+
+def _instances(snapshot: Snapshot) -> Iterator[tuple[Labels, InstanceUsage]]:
+    for card in snapshot.cards:
+        for instance in card.instances if card.up else ():
+            yield (
+                _card_labels(card)
+                | {"mig_uuid": instance.mig_uuid, "mig_profile": instance.mig_profile},
+                instance,
+            )
+
+
+INSTANCES = Group(
+    "MIG instances",
+    _MIG,
+    _instances,
+    (
+        _gauge(
+            "mig_memory_total_bytes",
+            "The instance's memory. Compute instances divide their GPU instance's between them.",
+            "memory_total_bytes",
+        ),
+        _gauge("mig_memory_used_bytes", "Memory in use on the instance.", "memory_used_bytes"),
+        _gauge(
+            "mig_size_ratio", "The instance's share of the card's compute slices.", "size_ratio"
+        ),
+        _gauge(
+            "mig_allocated_ratio",
+            "Share of the physical card that pods hold through this instance; 0 if it is free.",
+            "allocated_ratio",
+        ),
+        _gauge(
+            "mig_compute_ratio",
+            "Share of the physical card that the instance kept busy. Absent without GPM or DCGM.",
+            "compute_ratio",
+        ),
+    ),
+)
+
+
+def _problems(snapshot: Snapshot) -> Samples:
+    return (({"code": code}, 1) for code in sorted({problem.code for problem in snapshot.problems}))
+
+
+AGENT = Group(
+    "The agent",
+    ("node",),
+    lambda snapshot: (({}, snapshot),),
+    (
+        Metric(
+            "source_up",
+            "1 while this source answers: nvml, kubelet, apiserver, and hami or dcgm if in use.",
+            lambda snapshot: (
+                ({"source": source.source}, source.up) for source in snapshot.sources
+            ),
+            ("source",),
+        ),
+        Metric(
+            "problem",
+            "1 while the agent knows that it is blind or that its sources disagree, else absent.",
+            _problems,
+            ("code",),
+        ),
+        _gauge(
+            "driver_released",
+            "1 while the agent has let go of the driver on purpose, else 0.",
+            "driver_released",
+        ),
+        _gauge(
+            "last_sample_timestamp_seconds",
+            "When the figures were sampled. A scrape reads the latest sample and takes none.",
+            "taken_at",
+        ),
+        _gauge(
+            "ledger_saving",
+            "1 while the ledger's checkpoint can be written, else 0.",
+            lambda snapshot: not snapshot.counters.problem,
+        ),
+        _gauge(
+            "ledger_timestamp_seconds",
+            "The moment up to which the served counters have counted.",
+            "counters.as_of",
+        ),
+        Metric(
+            "build_info",
+            "Always 1. Gives the agent's version.",
+            lambda _: [({"version": __version__, "python_version": platform.python_version()}, 1)],
+            ("version", "python_version"),
+        ),
+    ),
+)
+
+_USAGE_HELP = {
+    "allocated_seconds": "GPU-seconds that {} held, scaled so that no card is held twice.",
+    "compute_seconds": "GPU-seconds that {} kept busy, where that was known.",
+    "charged_seconds": "GPU-seconds that {} owes: the largest of share, compute and memory.",
+    "memory_byte_seconds": "GPU memory that {} used, times the seconds that it did.",
+    "energy_joules": "The part of the card's energy that {} caused. Absent without a meter.",
+    "unused_seconds": "GPU-seconds that {} held above its measured compute.",
+    "unmeasured_seconds": "GPU-seconds that {} held while its compute was unknown.",
+}
+
+
+def _counter(name: str, help_text: str, key: str) -> Metric:
+    return Metric(name, help_text, lambda totals: (({}, totals.get(key)),), type="counter")
+
+
+def _ledger_group(kind: str, labels: tuple[str, ...], metrics: Iterable[Metric]) -> Group:
+    def subjects(snapshot: Snapshot) -> Iterator[tuple[Labels, dict[str, float]]]:
+        for series in getattr(snapshot.counters, f"{kind}s"):
+            yield series.labels | {"since": str(series.since)}, series.totals
+
+    return Group(f"Ledger: {kind}s", (*labels, "since"), subjects, tuple(metrics))
+
+
+def _usage_counters(kind: str) -> Iterator[Metric]:
+    for key in USAGE_COUNTERS:
+        yield _counter(f"{kind}_{key}_total", _USAGE_HELP[key].format(f"the {kind}"), key)
+
+
+_CARD_COUNTERS = (
+    Metric(
+        "gpu_seconds_total",
+        "The card's time by state: charged, other, idle or unknown. They sum to the time elapsed.",
+        lambda totals: (({"state": state}, totals[state]) for state in CARD_STATES),
+        ("state",),
+        "counter",
+    ),
+    _counter("gpu_energy_joules_total", "Energy that the card used.", "energy_joules"),
+)
+
+GROUPS = (
+    CONTAINERS,
+    IDENTITIES,
+    TENANTS,
+    CARDS,
+    INSTANCES,
+    _ledger_group("container", _CONTAINER, _usage_counters("container")),
+    _ledger_group("tenant", ("node", *TENANT_LABELS), _usage_counters("tenant")),
+    _ledger_group("card", (*_CARD, "model"), _CARD_COUNTERS),
+    AGENT,
+)
