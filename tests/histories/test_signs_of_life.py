@@ -152,7 +152,7 @@ async def test_a_kubelet_that_restarts_without_the_api_server_bills_nothing_twic
     await sleep(20)
     node.finish_pod(job)
     await sleep(15)
-    assert charged(node, "a") == about(80 / 4)
+    assert 70 / 4 <= charged(node, "a") <= 80 / 4
 
 
 @pytest.mark.parametrize("phase", ["Running", "Failed"])

@@ -96,7 +96,10 @@ class Update:
             line.ends_at = self._now if self._was_watched(line) else line.confirmed_at
         else:
             return False
-        self._state.released_at[holder_of(line)] = line.ends_at
+        # Seconds in which it paid for its use are not billed again as a hold.
+        self._state.released_at[holder_of(line)] = (
+            self._now if line.charged_unheld else line.ends_at
+        )
         return True
 
     def _end_of(self, pod: Pod, ended_at: float, line: Line) -> float:

@@ -11,6 +11,7 @@ from gputally.model.counters import USAGE_COUNTERS
 from gputally.model.snapshot import CardUsage, ContainerUsage
 
 _NEGLIGIBLE = 1e-9
+_FREE: tuple[Remainder, ...] = ("idle", "unknown")
 
 
 class Span(NamedTuple):
@@ -152,8 +153,7 @@ def _settle_the_past(state: LedgerState, card_state: CardState, span: Span) -> N
 
 def _take_free(card_state: CardState, wanted: float, unknown_first: bool) -> float:
     taken = 0.0
-    kinds: tuple[Remainder, ...] = ("unknown", "idle") if unknown_first else ("idle", "unknown")
-    for kind in kinds:
+    for kind in reversed(_FREE) if unknown_first else _FREE:
         counted = card_state.account.totals[kind] + card_state.due.get(kind, 0)
         part = max(0, min(wanted - taken, counted))
         _owe(card_state, kind, -part)
@@ -173,9 +173,12 @@ def _owe(card_state: CardState, payee: Payee, seconds: float) -> None:
 def _pay(state: LedgerState, card_state: CardState, seconds: float) -> None:
     """Hand out exactly the step's seconds, so that the states always sum to the time elapsed."""
     owed = {payee: amount for payee, amount in card_state.due.items() if amount > 0}
-    scale = scale_to(seconds, sum(owed.values()))
+    # Those who used the card come first, so that what was learned late is paid from free seconds.
+    free = sum(owed.get(remainder, 0) for remainder in _FREE)
+    used = sum(owed.values()) - free
+    used_scale, free_scale = scale_to(seconds, used), scale_to(max(0, seconds - used), free)
     for payee, amount in owed.items():
-        paid = amount * scale
+        paid = amount * (free_scale if payee in _FREE else used_scale)
         card_state.due[payee] -= paid
         card_state.account.add("charged" if isinstance(payee, TenantKey) else payee, paid)
         if isinstance(payee, TenantKey):
