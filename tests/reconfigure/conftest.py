@@ -43,9 +43,10 @@ def node(world):
 def watched(server, world, sharing, make_node, start_agent):
     """watched(cards): a node with the real agent; its SimNode is in `hardware`."""
 
-    def add(cards=2, model=A100, missing_symbols=(), **options):
+    def add(cards=2, model=A100, missing_symbols=(), privileged=True, **options):
         hardware = make_node(*[model] * cards)
         hardware.driver.missing_symbols += missing_symbols
+        hardware.driver.privileged = privileged
         hardware.publish()
         machine = world.add_node(on=hardware, **options)
         machine.hardware = hardware

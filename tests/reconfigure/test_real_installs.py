@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from gputally.simulator.hardware import A100, GIB, H100, T4, Model
+from gputally.simulator.hardware import A100, GIB, H100, T4, Model, SimProfile
 from tests.reconfigure import daemons
 from tests.reconfigure.cards import PCI_IDS, RTX_PRO, UNHEARD_OF
 from tests.reconfigure.installs import BUILT_IN, N
@@ -72,6 +72,33 @@ def test_an_agent_that_cannot_list_processes_does_not_clear_the_way(world, shari
     assert node.layouts == [["3g.40gb"] * 2] * 2
 
 
+def test_an_agent_that_sees_no_mig_instance_is_not_believed(world, sharing, watched):
+    world.install_operator("mixed")
+    node = watched(1, privileged=False, mig="all-3g.40gb")
+    node.hardware.driver.instance_lists = False
+    for instance in node.cards[0].instances:
+        instance.injected = False
+    node.hardware.start_process(None, 30 * GIB, instance=node.cards[0].instances[0])
+    node.hardware.publish()
+    command = "plan gpu-1 --mode exclusive"
+    eventually(lambda: "in the way card 0" in sharing(command).text)
+    assert "the agent may not see all" in sharing(command).text
+    assert status(sharing)["state"] == "ok"
+
+
+def test_a_change_that_itself_blinds_the_agent_is_finished(world, sharing, watched):
+    world.install_operator("single")
+    node = watched(1, privileged=False)
+    node.hardware.driver.instance_lists = False
+
+    def until_it_is_blind():
+        node.agent.expect("code", "problem", {"no-mig-monitoring": 1})
+
+    sharing.when("setting nvidia.com/device-plugin.config", until_it_is_blind)
+    sharing("apply gpu-1 --mode mig --mig-config all-3g.40gb --replicas 2")
+    assert node.offered == {GPU: 4}
+
+
 def test_profiles_with_attributes(world, sharing):
     world.install_operator("mixed", wired=False)
     node = world.add_node(models=[Model(RTX_PRO, 97887, 4)], mig="all-1g.24gb-me")
@@ -106,6 +133,23 @@ def test_an_unknown_card_takes_a_named_config(world, sharing, is_filtered):
     assert "use --mig-config" in sharing("plan gpu-1 --mode mig --layout 0=1g.50gb", expect=1).text
     sharing("rollback gpu-1")
     assert node.offered == {GPU: 1}
+
+
+def test_an_unknown_card_takes_a_layout_once_it_tells_its_profiles(world, sharing, watched):
+    profiles = (
+        SimProfile(0, 19, "1g.50gb", 1, tuple(range(7)), 5),
+        SimProfile(1, 14, "2g.100gb", 2, (0, 2, 4), 3),
+        SimProfile(2, 9, "3g.200gb", 4, (0, 4), 2),
+        SimProfile(4, 0, "7g.399gb", 8, (0,), 1),  # which mig-parted calls 7g.400gb
+    )
+    world.install_operator("mixed", wired=False)
+    node = watched(1, Model(UNHEARD_OF, 400 * 1024, 7, profiles=profiles), mig="all-balanced")
+    plan = "plan gpu-1 --mode mig --layout"
+    assert f"{N}mig-7g.400gb: 1" in sharing(f"{plan} 0=7g.400gb").text
+    assert "at most 5" in sharing(f"{plan} 0=6x1g.50gb", expect=1).text
+    assert "does not fit the NVIDIA X900" in sharing(f"{plan} 0=2x3g.200gb,1g.50gb", expect=1).text
+    sharing("apply gpu-1 --mode mig --layout 0=2x2g.100gb,3g.200gb --allow-cluster-wide")
+    assert node.layouts == [["2g.100gb", "2g.100gb", "3g.200gb"]]
 
 
 def test_a_card_without_mig_stays_whole_under_a_named_config(world, sharing):

@@ -2,11 +2,15 @@
 
 import functools
 import itertools
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from gputally.model.hardware import MigProfile
+from gputally.model.snapshot import CardUsage
+from gputally.model.text import as_text
 from gputally.reconfigure.errors import ChangeError
 
 # A card's profiles, sorted. None is MIG off; () is MIG on without an instance.
@@ -20,6 +24,7 @@ class Profile(NamedTuple):
     slices: int  # of compute
     width: int  # in memory slices
     starts: tuple[int, ...]
+    most: int | None = None  # on one card, where the card itself tells
 
     @property
     def is_plain(self) -> bool:
@@ -57,6 +62,7 @@ class Geometry(NamedTuple):
         return (
             sum(profile.slices for profile in wanted) <= self.whole.slices
             and sum(profile.takes_media for profile in wanted) <= 1
+            and all(wanted.count(profile) <= (profile.most or len(wanted)) for profile in wanted)
             and _can_place(tuple(wanted), 0)
         )
 
@@ -74,6 +80,7 @@ class Geometry(NamedTuple):
             rules = "; ".join(
                 f"{profile.name} takes {profile.width} from {'/'.join(map(str, profile.starts))}"
                 + (", one +me to a card" if profile.takes_media else "")
+                + (f", at most {profile.most}" if profile.most else "")
                 for profile in self.profiles
                 if profile.name in layout
             )
@@ -148,6 +155,26 @@ def geometry_of(model: str) -> Geometry | None:
     return next(
         (row for row in GEOMETRIES if re.search(rf"\b(?:{row.pattern})\b", name, re.I)), None
     )
+
+
+def geometry_of_card(card: CardUsage) -> Geometry | None:
+    """The geometry that the card itself tells, or else the table's."""
+    known, total = geometry_of(card.model), card.memory_total_bytes
+    if not total or (known and known.profiles == _A30):  # mig-parted, too, distrusts an A30's
+        return known
+    told = [_told_profile(profile, total) for profile in card.mig_profiles]
+    told.sort(key=lambda profile: (profile.slices, profile.width, profile.name))
+    if not any(profile.is_plain for profile in told):
+        return known
+    return Geometry(known.name if known else as_text(card.model), total / _GIB, tuple(told))
+
+
+def _told_profile(profile: MigProfile, card_bytes: int) -> Profile:
+    """The profile under mig-parted's name for it, which counts eighths of the card's gigabytes."""
+    eighths = math.ceil(8 * profile.memory_bytes / card_bytes)
+    gigabytes = (eighths * math.ceil(card_bytes / _GIB) + 4) // 8
+    name = f"{profile.slices}g.{gigabytes}gb{as_text(profile.name).partition('gb')[2]}"
+    return Profile(name, profile.slices, profile.size, profile.starts, profile.max_count)
 
 
 def plain_name(profile: str) -> str:

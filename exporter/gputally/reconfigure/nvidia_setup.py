@@ -7,7 +7,7 @@ import re
 from gputally.model.text import as_text
 from gputally.reconfigure import config_maps, mig_config, plugin_config, plugin_install
 from gputally.reconfigure.errors import ChangeError
-from gputally.reconfigure.geometry import Geometry, Layout, geometry_of, is_sliced
+from gputally.reconfigure.geometry import Geometry, Layout, geometry_of, geometry_of_card, is_sliced
 from gputally.reconfigure.mig_config import UnknownCardError
 from gputally.reconfigure.outcome import (
     GPU,
@@ -113,7 +113,8 @@ class NvidiaSetup:
         return self.shows_mig and bool(are_all_whole or differ)
 
     def geometry(self, index: int) -> Geometry | None:
-        return geometry_of(self.models[index])
+        cards = self.view.cards
+        return geometry_of_card(cards[index]) if cards else geometry_of(self.models[index])
 
     @functools.cached_property
     def layouts(self) -> tuple[Layout, ...] | None:

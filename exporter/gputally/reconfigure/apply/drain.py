@@ -43,6 +43,8 @@ class Drain:
         if not view.node.spec.unschedulable:
             raise ChangeError("something else uncordoned it")
         found = blockers(view, progress.change.original[0], progress.change.needs_idle_cards)
+        if progress.phase != "draining":  # it was seen empty, and MIG may have blinded the agent
+            found = [blocker for blocker in found if not blocker.is_only_feared]
         if needs_agent and progress.phase == "draining" and not view.has_agent:
             return [*map(str, found), f"the agent cannot see the processes ({view.agent_problem})"]
         # No job is ended for a change that something else would still hold up.

@@ -19,6 +19,7 @@ class Blocker(NamedTuple):
     reason: str
     pod: Pod | None = None  # one that --evict may take away
     may_end_with_pods: bool = False  # nobody knows whose it is
+    is_only_feared: bool = False  # nothing was seen, either way
 
     def __str__(self) -> str:
         return f"{self.name} {self.reason}"
@@ -81,15 +82,13 @@ def _processes(view: NodeView, on_the_host: bool) -> Iterator[Blocker]:
 def _unseen_use(view: NodeView) -> Iterator[Blocker]:
     """Cards on which something may run that the agent cannot list."""
     for card in view.readable_cards:
+        name = f"card {card.gpu}"
         if (unlisted := _unlisted_bytes(card)) is not None:
-            reason = (
-                f"has {unlisted / 2**30:.1f} GiB in use by processes that the agent cannot list"
-            )
+            used = f"has {unlisted / 2**30:.1f} GiB in use by processes that the agent cannot list"
+            yield Blocker(name, used, may_end_with_pods=True)
         elif card.memory_used_bytes is None and (view.may_miss_processes or not card.others):
-            reason = "may be in use: the agent sees neither its processes nor its memory"
-        else:
-            continue
-        yield Blocker(f"card {card.gpu}", reason, may_end_with_pods=True)
+            unseen = "may be in use: the agent sees neither its processes nor its memory"
+            yield Blocker(name, unseen, may_end_with_pods=True, is_only_feared=True)
 
 
 def _unlisted_bytes(card: CardUsage) -> int | None:

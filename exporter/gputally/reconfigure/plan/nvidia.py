@@ -152,7 +152,7 @@ class NvidiaPlanner:
             raise ChangeError(
                 f"card {index} ({model}) is no known MIG card{which}, "
                 "and no agent tells its profiles",
-                "run the gputally agent there, or use --mig-config",
+                "use --mig-config; once MIG is on, a privileged agent there can tell them",
             )
 
     def _manager(self) -> Component:
