@@ -53,6 +53,10 @@ class ContainerUsage(Record, frozen=True):
     memory_ratio: float | None  # of the card; under MIG, its part of the instance's whole size
     charged_ratio: float
     unresolved: bool = False  # its pod asks for a GPU in a way that was not understood
+    memory_peak_bytes: int | None = None  # the most seen in the last 2 minutes
+    encoder_ratio: float | None = None
+    decoder_ratio: float | None = None
+    last_active_at: float | None = None  # Unix seconds; else when watching it began
 
 
 class OtherUsage(Record, frozen=True):
