@@ -1,9 +1,9 @@
-"""Agents' snapshots: a whole cluster's through the API server's pod proxy, or one URL's."""
+"""Reading agents: a whole cluster's through the API server's pod proxy, or the one at a URL."""
 
 import asyncio
 import ssl
 from collections.abc import Collection
-from typing import Self
+from typing import Self, TypeVar
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -16,6 +16,7 @@ from gputally.clients.replies import read_up_to
 from gputally.clients.urls import split_login
 from gputally.errors import GputallyError, ServerError
 from gputally.model import Record
+from gputally.model.incidents import Incident, IncidentsReply, NodeIncidents
 from gputally.model.problems import Problem
 from gputally.model.snapshot import Snapshot, SnapshotReply
 
@@ -24,9 +25,13 @@ TIMEOUT_SECONDS = 10.0
 MAX_REPLY_BYTES = 32 * 2**20
 WANTS_CREDENTIALS = "wants-credentials"  # the code for an agent that is sound, but locked
 _ROUTE = "/api/v1/snapshot"
+_INCIDENTS_ROUTE = "/api/v1/incidents"
 _AT_ONCE = 64
 _CREDENTIALS = {401: "a password", 403: "a client certificate"}
 _IS_IT_ONE = "is that a gputally agent?"
+
+_Shape = TypeVar("_Shape", SnapshotReply, IncidentsReply)
+_OfNode = TypeVar("_OfNode", Snapshot, NodeIncidents)
 
 
 class AgentError(ServerError):
@@ -48,6 +53,24 @@ class NodeReading(Record, frozen=True):
     def problem(self) -> str:
         """The failure as one line, or ""."""
         return str(GputallyError(self.failure.message, self.failure.fix)) if self.failure else ""
+
+
+class IncidentsReading(Record, frozen=True):
+    """A node's incidents, or the likely cause of their absence. All its text is untrusted."""
+
+    node: str
+    incidents: tuple[Incident, ...] = ()  # the newest first
+    failure: Problem | None = None
+    recorded: bool = True  # False for an agent of a release that keeps none
+    unsaved: str = ""  # why they would not outlast the agent's restart
+
+    @classmethod
+    def of(cls, told: NodeIncidents) -> Self:
+        return cls(told.node, told.incidents, unsaved=told.problem)
+
+    @classmethod
+    def failed(cls, node: str, error: GputallyError) -> Self:
+        return cls(node, failure=Problem(error.code, error.message, error.fix))
 
 
 class OneAgent:
@@ -75,13 +98,12 @@ class OneAgent:
     async def read(self, nodes: Collection[str] | None = None) -> list[NodeReading]:
         """One reading for each node that it speaks of, or for each of `nodes`."""
         try:
-            snapshots = _snapshots(await self._ask())
+            snapshots = _snapshots(await self._ask(_ROUTE))
         except AgentError as error:
-            raise AgentError(f"{self.url}: {error.message}", error.fix, code=error.code) from error
+            raise self._named(error) from error
         found = {snapshot.node: NodeReading(snapshot.node, snapshot) for snapshot in snapshots}
-        elsewhere = AgentError("that agent is not this node's", code="wrong-node")
         names = sorted(nodes) if nodes else found
-        return [found.get(node) or NodeReading.failed(node, elsewhere) for node in names]
+        return [found.get(node) or NodeReading.failed(node, _elsewhere()) for node in names]
 
     async def read_node(self, node: str) -> NodeReading:
         """One node's reading. Any failure is in it."""
@@ -90,10 +112,27 @@ class OneAgent:
         except AgentError as error:
             return NodeReading.failed(node, error)
 
-    async def _ask(self) -> Reply:
+    async def read_incidents(self, nodes: Collection[str] | None = None) -> list[IncidentsReading]:
+        """The incidents of each node that it speaks of, or of each of `nodes`."""
+        try:
+            told = _incidents(await self._ask(_INCIDENTS_ROUTE))
+            if told is None:  # its snapshot shows that it is an agent at all, and whose
+                older = _snapshots(await self._ask(_ROUTE))
+                found = {one.node: IncidentsReading(one.node, recorded=False) for one in older}
+            else:
+                found = {one.node: IncidentsReading.of(one) for one in told}
+        except AgentError as error:
+            raise self._named(error) from error
+        names = sorted(nodes) if nodes else found
+        return [found.get(node) or IncidentsReading.failed(node, _elsewhere()) for node in names]
+
+    def _named(self, error: AgentError) -> AgentError:
+        return AgentError(f"{self.url}: {error.message}", error.fix, code=error.code)
+
+    async def _ask(self, route: str) -> Reply:
         try:
             async with self._session.get(
-                self.url + _ROUTE, ssl=self._tls or True, allow_redirects=False
+                self.url + route, ssl=self._tls or True, allow_redirects=False
             ) as response:
                 body = await read_up_to(response, MAX_REPLY_BYTES)
         except (aiohttp.ClientError, TimeoutError) as error:
@@ -136,12 +175,17 @@ class ClusterAgents:
 
     async def read(self, nodes: Collection[str] | None = None) -> list[NodeReading]:
         """One reading for each node that has an agent, or for each of `nodes`; sorted by name."""
-        await self.pods.list_all()
-        if not self.pods.by_node:
-            where = f"namespace {self._namespace}" if self._namespace else "the cluster"
-            fix = "install the chart, or pass --agent URL"
-            raise AgentError(f"no agent in {where}", fix, code="no-agent")
+        await self._find_agents()
         return await self.read_listed(nodes or self.pods.by_node)
+
+    async def read_incidents(self, nodes: Collection[str] | None = None) -> list[IncidentsReading]:
+        """The incidents of each node that has an agent, or of each of `nodes`; sorted by name."""
+        await self._find_agents()
+        return await self.read_listed_incidents(nodes or self.pods.by_node)
+
+    async def read_listed_incidents(self, nodes: Collection[str]) -> list[IncidentsReading]:
+        """The incidents of these nodes, from the pods that were last listed."""
+        return await asyncio.gather(*map(self._read_listed_incidents, sorted(nodes)))
 
     async def read_listed(self, nodes: Collection[str]) -> list[NodeReading]:
         """The readings of these nodes, from the pods that were last listed."""
@@ -164,21 +208,35 @@ class ClusterAgents:
             return NodeReading.failed(node, error)
         return reading
 
+    async def _find_agents(self) -> None:
+        await self.pods.list_all()
+        if not self.pods.by_node:
+            where = f"namespace {self._namespace}" if self._namespace else "the cluster"
+            fix = "install the chart, or pass --agent URL"
+            raise AgentError(f"no agent in {where}", fix, code="no-agent")
+
     async def _read_listed(self, node: str) -> NodeReading:
         try:
-            if (pod := self.pods.by_node.get(node)) is None:
-                fix = "check the DaemonSet's selectors"
-                raise AgentError("no agent runs there", fix, code="no-agent")
-            async with self._turns:
-                snapshots = _snapshots(await self._ask(pod))
-            if own := [snapshot for snapshot in snapshots if snapshot.node == node]:
-                return NodeReading(node, own[0])
-            fix = "check its --node-name"
-            raise AgentError("its agent speaks of another node", fix, code="wrong-node")
+            return NodeReading(node, _own(node, _snapshots(await self._ask_on(node, _ROUTE))))
         except ServerError as error:
             return NodeReading.failed(node, error)
 
-    async def _ask(self, pod: ListedPod) -> Reply:
+    async def _read_listed_incidents(self, node: str) -> IncidentsReading:
+        try:
+            if (told := _incidents(await self._ask_on(node, _INCIDENTS_ROUTE))) is None:
+                return IncidentsReading(node, recorded=False)
+            return IncidentsReading.of(_own(node, told))
+        except ServerError as error:
+            return IncidentsReading.failed(node, error)
+
+    async def _ask_on(self, node: str, route: str) -> Reply:
+        if (pod := self.pods.by_node.get(node)) is None:
+            fix = "check the DaemonSet's selectors"
+            raise AgentError("no agent runs there", fix, code="no-agent")
+        async with self._turns:
+            return await self._ask(pod, route)
+
+    async def _ask(self, pod: ListedPod, route: str) -> Reply:
         agent = f"agent {pod.namespace}/{pod.name}"
         if pod.trouble:
             message = f"{agent} is not running ({pod.trouble})"
@@ -189,7 +247,7 @@ class ClusterAgents:
         said = []
         # Nothing on a pod says for certain whether it serves TLS, so both are tried.
         for scheme in ("https", "http") if pod.probed_with_tls else ("http", "https"):
-            reply = await self._proxy(pod, scheme)
+            reply = await self._proxy(pod, scheme, route)
             if reply.status == 200:
                 return reply
             api_message = reply.api_message()
@@ -206,11 +264,11 @@ class ClusterAgents:
             said.append(api_message or "")
         raise _why_shut_out(agent, " ".join(said))
 
-    async def _proxy(self, pod: ListedPod, scheme: str) -> Reply:
+    async def _proxy(self, pod: ListedPod, scheme: str, route: str) -> Reply:
         path = f"/api/v1/namespaces/{pod.namespace}/pods/{scheme}:{pod.name}:{pod.metrics_port}"
         try:
             return await self.api.ask_pod(
-                path, _ROUTE, seconds=self._timeout, limit=MAX_REPLY_BYTES
+                path, route, seconds=self._timeout, limit=MAX_REPLY_BYTES
             )
         except ApiError as error:
             if error.code == "too-large":
@@ -251,13 +309,34 @@ class _Versioned(Record, frozen=True):
 
 
 def _snapshots(reply: Reply) -> tuple[Snapshot, ...]:
+    return _decoded(reply, _ROUTE, SnapshotReply, "snapshot").nodes
+
+
+def _incidents(reply: Reply) -> tuple[NodeIncidents, ...] | None:
+    """None if there is no such route. The API server's own 404 means that the pod is gone."""
+    if reply.status == 404 and reply.api_message() is None:
+        return None
+    return _decoded(reply, _INCIDENTS_ROUTE, IncidentsReply, "list of incidents").nodes
+
+
+def _decoded(reply: Reply, route: str, shape: type[_Shape], what: str) -> _Shape:
     if reply.status != 200:
-        raise AgentError(f"{_ROUTE} answers {reply.api_message() or reply.status}", _IS_IT_ONE)
+        raise AgentError(f"{route} answers {reply.api_message() or reply.status}", _IS_IT_ONE)
     try:
         version = msgspec.json.decode(reply.body, type=_Versioned).version
-        if version == SnapshotReply(()).version:
-            return msgspec.json.decode(reply.body, type=SnapshotReply).nodes
+        if version == shape(()).version:
+            return msgspec.json.decode(reply.body, type=shape)
     except (ValueError, RecursionError) as error:
-        raise AgentError("the answer is no snapshot", _IS_IT_ONE) from error
+        raise AgentError(f"the answer is no {what}", _IS_IT_ONE) from error
     fix = "upgrade gputally on this machine"
-    raise AgentError(f"the snapshot has version {version}", fix, code="newer-agent")
+    raise AgentError(f"the {what} has version {version}", fix, code="newer-agent")
+
+
+def _own(node: str, told: tuple[_OfNode, ...]) -> _OfNode:
+    if own := [one for one in told if one.node == node]:
+        return own[0]
+    raise AgentError("its agent speaks of another node", "check its --node-name", code="wrong-node")
+
+
+def _elsewhere() -> AgentError:
+    return AgentError("that agent is not this node's", code="wrong-node")

@@ -1,0 +1,1 @@
+"""When memory ran short on a device, and who was there."""

@@ -1,0 +1,125 @@
+"""Looks at a node's cards become its incidents. It reads no clock and no file."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from msgspec.structs import replace
+
+from gputally.incidents import episode
+from gputally.incidents.shortage import Memory, Shortage, memories, shortage
+from gputally.model.cluster import Pod
+from gputally.model.hardware import Device
+from gputally.model.incidents import Incident
+from gputally.model.snapshot import CardUsage
+
+CALM_SECONDS = 30  # a shortage that returns within this is the same episode
+UNSEEN_SECONDS = 600  # and so is one that goes on after this long without a look
+MAX_INCIDENTS = 200
+KEEP_SECONDS = 30 * 86400
+
+
+class Detector:
+    def __init__(self, node: str, earlier: Iterable[Incident] = ()) -> None:
+        self.news = 0  # counts the changes that are worth saving at once
+        self._node = node
+        self._incidents = {_key(incident): incident for incident in earlier}
+        self._latest: dict[Device, Incident] = {
+            _device(incident): incident for incident in reversed(self.incidents())
+        }
+        self._blamed_at: dict[Device, float] = {}  # when its latest episode last had a culprit
+
+    def incidents(self) -> tuple[Incident, ...]:
+        """The newest first."""
+        return tuple(sorted(self._incidents.values(), key=lambda incident: -incident.started_at))
+
+    def observe(self, at: float, card: CardUsage) -> None:
+        """Take one look at a card. Each card's looks come oldest first."""
+        for memory in memories(card):
+            device = Device(card.gpu_uuid, memory.mig_uuid)
+            if short := shortage(memory):
+                self._note(at, card, memory, short)
+            elif device in self._latest and memory.used_bytes is not None:
+                self._end(self._latest[device])
+
+    def notice(self, at: float, cards: Iterable[CardUsage], pods: Mapping[str, Pod]) -> None:
+        """Take in which pods came and which failed. The cards' measurements may be old."""
+        if not self._incidents:
+            return
+        ongoing = {device: latest for device, latest in self._latest.items() if latest.ongoing}
+        for card in cards if ongoing else ():
+            for memory in memories(card):
+                if incident := ongoing.get(Device(card.gpu_uuid, memory.mig_uuid)):
+                    self._put(episode.with_newcomers(incident, memory))
+        for incident in list(self._incidents.values()):
+            age = at - incident.last_seen_at
+            if age > KEEP_SECONDS:
+                self._forget(incident)
+            elif age > UNSEEN_SECONDS:
+                self._end(incident)
+            elif (told := episode.with_failures(incident, pods)) is not incident:
+                self._put(told, news=True)
+
+    def _note(self, at: float, card: CardUsage, memory: Memory, short: Shortage) -> None:
+        device, has_culprit = Device(card.gpu_uuid, memory.mig_uuid), short.over or short.squatters
+        before = self._latest.get(device)
+        if before is None or not self._goes_on(before, at, bool(has_culprit)):
+            if before:
+                self._end(before)
+            before = self._latest[device] = episode.begun(self._node, at, card, memory, short)
+            self._blamed_at[device] = at
+        if has_culprit:
+            self._blamed_at[device] = at
+        incident = episode.with_look(before, at, card, memory, short)
+        self._put(incident, news=incident.memory_used_bytes > before.memory_used_bytes)
+        if len(self._incidents) > MAX_INCIDENTS:
+            self._forget(self._least_telling())
+
+    def _goes_on(self, incident: Incident, at: float, has_culprit: bool) -> bool:
+        if at - incident.last_seen_at > (UNSEEN_SECONDS if incident.ongoing else CALM_SECONDS):
+            return False
+        # A card can be full for weeks with all in their shares. A spike on it is its own episode.
+        presumed = incident.last_seen_at if incident.culprits else incident.started_at
+        blamed_at = self._blamed_at.setdefault(_device(incident), presumed)
+        return not has_culprit or incident.last_seen_at - blamed_at <= CALM_SECONDS
+
+    def _end(self, incident: Incident) -> None:
+        if incident.ongoing:
+            self._put(replace(incident, ongoing=False), news=True)
+
+    def _put(self, incident: Incident, news: bool = False) -> None:
+        self._incidents[_key(incident)] = incident
+        if self._is_latest(incident):
+            self._latest[_device(incident)] = incident
+        self.news += news
+
+    def _forget(self, incident: Incident) -> None:
+        del self._incidents[_key(incident)]
+        if self._is_latest(incident):
+            del self._latest[_device(incident)]
+            self._blamed_at.pop(_device(incident), None)
+        self.news += 1
+
+    def _is_latest(self, incident: Incident) -> bool:
+        latest = self._latest.get(_device(incident))
+        return latest is not None and latest.started_at == incident.started_at
+
+    def _least_telling(self) -> Incident:
+        """So that a pod which fills its own card all night does not push out what matters."""
+        counts = Counter(map(_device, self._incidents.values()))
+        return min(
+            self._incidents.values(),
+            key=lambda incident: (
+                self._is_latest(incident),
+                bool(incident.culprits or incident.failed),
+                -counts[_device(incident)],
+                incident.started_at,
+            ),
+        )
+
+
+def _device(incident: Incident) -> Device:
+    return Device(incident.gpu_uuid, incident.mig_uuid)
+
+
+def _key(incident: Incident) -> tuple[str, str, float]:
+    return incident.gpu_uuid, incident.mig_uuid, incident.started_at

@@ -1,0 +1,80 @@
+"""A device's memory ran short. These fields are public: /api/v1/incidents serves them as JSON."""
+
+from typing import Literal
+
+from gputally.model import Record
+from gputally.model.allocation import Sharing
+from gputally.model.snapshot import OtherOwner
+
+# The device filled; or it did not, but a pod over its share left a neighbour short of its own.
+IncidentKind = Literal["full", "squeezed"]
+
+
+class Failure(Record, frozen=True):
+    """A container ended badly, or was restarted. Nothing says that memory was the cause."""
+
+    container: str
+    at: float  # Unix seconds, as all times here
+    exit_code: int
+    reason: str  # the kubelet's word, such as Error
+
+
+class Party(Record, frozen=True, kw_only=True):
+    """A pod that held or used the device during an incident."""
+
+    namespace: str
+    pod: str
+    uid: str
+    tenant: str = ""
+    workload_kind: str = ""
+    workload: str = ""
+    user: str = ""
+    memory_allocated_bytes: int | None = None
+    memory_used_bytes: int | None = None  # at the incident's `peak_at`; None if it was not there
+    memory_peak_bytes: int | None = None  # its own most during the incident
+    culprit: bool = False  # likely: it used more than it held while memory was short
+    squeezed: bool = False  # less was free than the rest of its own share
+    failures: tuple[Failure, ...] = ()
+
+
+class Incident(Record, frozen=True, kw_only=True):
+    """One episode on one card or MIG instance."""
+
+    node: str
+    gpu: int
+    gpu_uuid: str
+    model: str
+    sharing: Sharing
+    mig_uuid: str = ""
+    mig_profile: str = ""
+    kind: IncidentKind
+    started_at: float
+    peak_at: float
+    last_seen_at: float  # the last look at which memory was short
+    ongoing: bool  # memory was still short at the latest look
+    memory_total_bytes: int
+    memory_used_bytes: int  # at `peak_at`
+    other_memory_bytes: dict[OtherOwner, int] = {}  # no pod's, at `peak_at`
+    pods: tuple[Party, ...] = ()  # the likeliest culprit first
+    pods_omitted: bool = False  # there were more than are kept
+
+    @property
+    def culprits(self) -> list[Party]:
+        return [party for party in self.pods if party.culprit]
+
+    @property
+    def failed(self) -> list[Party]:
+        return [party for party in self.pods if party.failures]
+
+
+class NodeIncidents(Record, frozen=True):
+    node: str
+    incidents: tuple[Incident, ...] = ()  # the newest first
+    problem: str = ""  # why they would not outlast a restart
+
+
+class IncidentsReply(Record, frozen=True):
+    """An agent answers with its own node; the demo with one for each scenario."""
+
+    nodes: tuple[NodeIncidents, ...]
+    version: int = 1

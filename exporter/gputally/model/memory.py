@@ -1,0 +1,33 @@
+"""When a pod is over its share, and a device full. What is unknown is neither."""
+
+from collections.abc import Sequence
+
+from gputally.model import total
+from gputally.model.snapshot import ContainerUsage
+
+CARD_FULL_ABOVE = 0.9  # the alerts in deploy/rules use the same
+
+# One pod's containers on one device. They are judged together, since a sidecar may use what
+# another container was given.
+PodOnDevice = Sequence[ContainerUsage]
+
+
+def is_resolved(pod: PodOnDevice) -> bool:
+    """Whether all that the pod holds there is known."""
+    return all(container.allocated_ratio is not None for container in pod)
+
+
+def is_squatter(pod: PodOnDevice) -> bool:
+    """Whether it uses a device that it was not given."""
+    return is_resolved(pod) and any(container.unallocated for container in pod)
+
+
+def is_over(pod: PodOnDevice) -> bool:
+    """Whether it uses more memory than it was given. One that was given none is not over."""
+    used = total(container.memory_used_bytes for container in pod)
+    held = total(container.memory_allocated_bytes for container in pod)
+    return is_resolved(pod) and bool(used and held and used > held)
+
+
+def is_card_full(used_bytes: int | None, total_bytes: int | None) -> bool:
+    return bool(used_bytes and total_bytes and used_bytes > CARD_FULL_ABOVE * total_bytes)
