@@ -39,6 +39,11 @@ def line_of(name, text):
 def test_each_pod_has_its_true_figures(items, demo):
     rows = {(row["namespace"], row["pod"]): row for row in items("-A") if not row["owner"]}
     assert rows.keys() == demo.truth.keys()
+    of_unlike_instances = {
+        card.gpu_uuid
+        for card in demo.snapshots["mig"].cards
+        if len({instance.size_ratio for instance in card.instances}) > 1
+    }
     for key, true in demo.truth.items():
         row = rows[key]
         assert row["memory_used_bytes"] == true.memory_used
@@ -46,7 +51,8 @@ def test_each_pod_has_its_true_figures(items, demo):
         assert row["compute_ratio"] == pytest.approx(true.compute, abs=0.01)
         assert row["allocated_ratio"] == pytest.approx(true.share)
         assert ("squatter" in row["notes"]) == true.unallocated
-        assert row["estimated"] == (row["sharing"] == "mps" and true.memory_used > 0)
+        is_split = row["sharing"] == "mps" or row["gpu_uuid"] in of_unlike_instances
+        assert row["estimated"] == (is_split and true.memory_used > 0)
     assert [row["pod"] for row in rows.values() if "over" in row["notes"]] == [HOG]
 
 

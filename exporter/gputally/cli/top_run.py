@@ -13,6 +13,7 @@ from gputally.cli.views.problems import problem_lines
 from gputally.cli.views.terminal import Terminal
 from gputally.clients.agents import Agents
 from gputally.errors import ServerError
+from gputally.fleet.marks import duration
 from gputally.fleet.overview import Overview, read_overview
 from gputally.fleet.selection import Selection
 
@@ -88,6 +89,8 @@ class TopRun:
         messages = problem_lines(result.unreachable, result.warnings)
         if not result.items and self.output != "json":
             what = "Nothing is idle" if self.selection.idle else "No pod holds or uses a GPU"
+            if least := self.selection.least_idle_seconds:
+                what = f"Nothing is known to have been idle for {duration(least)}"
             matching = f" with {self.selector}" if self.selector else ""
             namespace = self.selection.namespace
             where = f" in namespace {namespace}; -A looks in all" if namespace else ""

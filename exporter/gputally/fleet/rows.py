@@ -43,13 +43,16 @@ class Row(Record, frozen=True, kw_only=True):
     charged_ratio: float | None = None
     estimated: bool = False
     notes: tuple[str, ...] = ()
+    encoder_ratio: float | None = None
+    decoder_ratio: float | None = None
+    idle_seconds: float | None = None  # None unless it is idle, and since when is known
 
 
-def rows_on(node: str, card: CardUsage) -> Iterator[Row]:
+def rows_on(node: str, card: CardUsage, taken_at: float | None = None) -> Iterator[Row]:
     """A row for each pod on each of the card's devices, and for what no pod accounts for."""
     place = _place(node, card)
     for pod in _pods_on(card):
-        yield _pod_row(place, pod)
+        yield _pod_row(place, pod, taken_at)
     for other in card.others:
         is_large = (other.memory_used_bytes or 0) > _WORTH_A_ROW
         if is_large or (other.owner == "host" and other.processes):
@@ -72,7 +75,7 @@ def _place(node: str, card: CardUsage) -> Row:
     )
 
 
-def _pod_row(place: Row, containers: rules.PodOnDevice) -> Row:
+def _pod_row(place: Row, containers: rules.PodOnDevice, taken_at: float | None) -> Row:
     first = containers[0]
     row = replace(
         place,
@@ -93,9 +96,11 @@ def _pod_row(place: Row, containers: rules.PodOnDevice) -> Row:
     )
     return _noted(
         row,
+        rules.seconds_since_active(containers, taken_at),
         squatter=rules.is_squatter(containers),
         over=rules.is_over(containers),
         full=rules.is_full(containers, place.sharing),
+        idle=rules.is_idle(containers),
     )
 
 
@@ -111,7 +116,7 @@ def _other_row(place: Row, other: OtherUsage) -> Row:
     )
 
 
-def card_row(node: str, card: CardUsage) -> Row:
+def card_row(node: str, card: CardUsage, taken_at: float | None = None) -> Row:
     figures = _totals(card.containers) | {
         "memory_used_bytes": card.memory_used_bytes,
         "compute_ratio": card.compute_ratio,
@@ -121,10 +126,15 @@ def card_row(node: str, card: CardUsage) -> Row:
     pods = len({container.uid for container in card.containers})
     return _noted(
         replace(_place(node, card), pods=pods, **figures),
+        rules.seconds_since_active(card.containers, taken_at),
         lost=card.up is False,
         full=rules.is_card_full(card.memory_used_bytes, card.memory_total_bytes),
         squatter=any(map(rules.is_squatter, _pods_on(card))),
-        slowed=rules.is_slowed(card),
+        slowed=bool(rules.why_slowed(card)),
+        idle=rules.is_resolved(card.containers)
+        and rules.is_next_to_nothing(
+            card.compute_ratio, card.containers, held=figures["allocated_ratio"]
+        ),
     )
 
 
@@ -137,15 +147,30 @@ def summed(rows: Sequence[Row], shared: Sequence[str]) -> Row:
         **_totals(rows),
     )
     notes = {note for row in rows for note in row.notes}
-    return _noted(whole, **{note: note in notes for note in ("squatter", "over", "full")})
+    durations = [row.idle_seconds for row in rows]
+    return _noted(
+        whole,
+        None if None in durations else min(seconds or 0 for seconds in durations),
+        **{note: note in notes for note in ("squatter", "over", "full")},
+        idle="idle" in notes
+        and rules.is_next_to_nothing(
+            whole.compute_ratio,
+            rows,
+            held=whole.allocated_ratio,
+            estimated=any(row.estimated and row.compute_ratio for row in rows),
+        ),
+    )
 
 
 def _totals(parts: Sequence[Row] | Sequence[ContainerUsage]) -> dict[str, Any]:
     names = ("memory_used_bytes", "memory_allocated_bytes")
-    ratios = ("compute_ratio", "allocated_ratio", "charged_ratio")
+    ratios = ("compute_ratio", "allocated_ratio", "charged_ratio", "encoder_ratio", "decoder_ratio")
     return {name: total(getattr(part, name) for part in parts) for name in names + ratios}
 
 
-def _noted(row: Row, **notes: bool) -> Row:
-    notes["idle"] = rules.is_idle(row.compute_ratio, row.allocated_ratio)
-    return replace(row, notes=tuple(note for note, applies in notes.items() if applies))
+def _noted(row: Row, seconds_since_active: float | None, **notes: bool) -> Row:
+    return replace(
+        row,
+        notes=tuple(note for note, applies in notes.items() if applies),
+        idle_seconds=seconds_since_active if notes["idle"] else None,
+    )

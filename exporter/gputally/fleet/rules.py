@@ -1,9 +1,10 @@
 """The one definition of over, idle, full and squatter. What is unknown is none of them.
 
-The alerts in deploy/rules and the agent's page use the same three thresholds.
+The alerts in deploy/rules use the same three thresholds.
 """
 
 from collections.abc import Sequence
+from typing import Protocol
 
 from gputally.model import total
 from gputally.model.snapshot import CardUsage, ContainerUsage
@@ -18,9 +19,20 @@ _UNREMARKABLE_THROTTLING = ("app-clocks", "display-clocks", "sync-boost")
 PodOnDevice = Sequence[ContainerUsage]
 
 
+class VideoUse(Protocol):
+    """A container, or a row that sums some."""
+
+    @property
+    def encoder_ratio(self) -> float | None: ...
+    @property
+    def decoder_ratio(self) -> float | None: ...
+
+
 def is_resolved(pod: PodOnDevice) -> bool:
     """Whether all that the pod holds there is known."""
-    return all(container.allocated_ratio is not None for container in pod)
+    return all(
+        container.allocated_ratio is not None and not container.unresolved for container in pod
+    )
 
 
 def is_squatter(pod: PodOnDevice) -> bool:
@@ -41,19 +53,45 @@ def is_full(pod: PodOnDevice, sharing: str) -> bool:
     return near and is_resolved(pod) and not is_over(pod)
 
 
-def is_idle(compute_ratio: float | None, allocated_ratio: float | None) -> bool:
-    """Whether a holder computes for next to none of what it holds."""
-    if compute_ratio is None or allocated_ratio is None:
+def is_idle(pod: PodOnDevice) -> bool:
+    """Whether it uses every engine for next to none of what it holds."""
+    return is_resolved(pod) and is_next_to_nothing(
+        total(container.compute_ratio for container in pod),
+        pod,
+        held=total(container.allocated_ratio for container in pod),
+        estimated=any(container.compute_source == "estimate" for container in pod),
+    )
+
+
+def is_next_to_nothing(
+    compute: float | None, video: Sequence[VideoUse], *, held: float | None, estimated: bool = False
+) -> bool:
+    """Whether this use counts as idle. A video engine counts wherever it is reported.
+
+    An estimate is a part of a measured sum, all of which may be one pod's, so only 0 is idle.
+    """
+    if compute is None or held is None or (estimated and compute > 0):
         return False
-    return compute_ratio < IDLE_BELOW * allocated_ratio
+    encoder = sum(part.encoder_ratio or 0 for part in video)
+    decoder = sum(part.decoder_ratio or 0 for part in video)
+    return max(compute, encoder, decoder) < IDLE_BELOW * held
+
+
+def seconds_since_active(pod: PodOnDevice, taken_at: float | None) -> float | None:
+    """For how long, at least, none of the containers had used any engine when it was sampled."""
+    times = [container.last_active_at for container in pod]
+    if taken_at is None or not times or None in times:
+        return None
+    return max(0.0, taken_at - max(time or 0 for time in times))
 
 
 def is_card_full(used_bytes: int | None, total_bytes: int | None) -> bool:
     return bool(used_bytes and total_bytes and used_bytes > CARD_FULL_ABOVE * total_bytes)
 
 
-def is_slowed(card: CardUsage) -> bool:
-    return any(on and why not in _UNREMARKABLE_THROTTLING for why, on in card.throttled.items())
+def why_slowed(card: CardUsage) -> list[str]:
+    """The reasons for which it is throttled, but for those that someone chose."""
+    return [why for why, on in card.throttled.items() if on and why not in _UNREMARKABLE_THROTTLING]
 
 
 def _is_near_its_limit(container: ContainerUsage, sharing: str) -> bool:

@@ -16,6 +16,7 @@ class Selection(NamedTuple):
     uids: frozenset[str] | None = None  # of the pods that a label selector matches
     idle: bool = False
     sort_by: str | None = None
+    least_idle_seconds: float = 0
 
     @property
     def is_of_every_pod(self) -> bool:
@@ -33,13 +34,13 @@ class Selection(NamedTuple):
 
 
 def select(snapshots: Sequence[Snapshot], selection: Selection) -> list[Row]:
-    cards = [(snapshot.node, card) for snapshot in snapshots for card in snapshot.cards]
-    rows = [row for node, card in cards for row in rows_on(node, card) if selection.admits(row)]
+    cards = [(node.node, card, node.taken_at) for node in snapshots for card in node.cards]
+    rows = [row for sampled in cards for row in rows_on(*sampled) if selection.admits(row)]
     if selection.by == "gpu":
         used = {(row.node, row.gpu) for row in rows}
         rows = [
-            card_row(node, card)
-            for node, card in cards
+            card_row(node, card, taken_at)
+            for node, card, taken_at in cards
             if selection.is_of_every_pod or (node, card.gpu) in used
         ]
     elif selection.by != "pod":
@@ -47,7 +48,8 @@ def select(snapshots: Sequence[Snapshot], selection: Selection) -> list[Row]:
         groups = group_by(rows, lambda row: tuple(getattr(row, name) for name in names))
         rows = [summed(group, names) for group in groups.values()]
     if selection.idle:
-        rows = [row for row in rows if "idle" in row.notes]
+        least = selection.least_idle_seconds
+        rows = [row for row in rows if "idle" in row.notes and (row.idle_seconds or 0) >= least]
     return sorted(sorted(rows, key=_ORDERS["name"]), key=_ORDERS[selection.order])
 
 
@@ -66,5 +68,6 @@ _ORDERS: dict[str, Callable[[Row], Any]] = {
     "compute": lambda row: _most_first(row.compute_ratio),
     "held": lambda row: _most_first(row.allocated_ratio),
     "unused": lambda row: _most_first(_minus(row.allocated_ratio, row.compute_ratio)),
+    "idle": lambda row: _most_first(row.idle_seconds),
     "over": lambda row: _most_first(_minus(row.memory_used_bytes, row.memory_allocated_bytes)),
 }

@@ -19,11 +19,20 @@ from gputally.cli.running import run_until_signal
 )
 @click.option("-l", "--selector", help="Only pods with these labels, such as app=web,tier!=test.")
 @click.option("--node", "nodes", multiple=True, help="Only this node. May be repeated.")
-@click.option("--idle", is_flag=True, help="Only rows that hold a GPU and are not computing.")
+@click.option(
+    "--idle",
+    type=Duration("0s"),
+    is_flag=False,
+    flag_value="0s",
+    metavar="[DURATION]",
+    help="Only rows that hold a GPU and do not use it; with a duration such as 2h, only those "
+    "known to have been idle for that long.",
+)
 @click.option(
     "--sort-by",
     type=click.Choice(
-        ["node", "name", "memory", "compute", "held", "unused", "over"], case_sensitive=False
+        ["node", "name", "memory", "compute", "held", "unused", "over", "idle"],
+        case_sensitive=False,
     ),
     help="Largest first. unused is compute held minus busy; over is memory used minus held.",
 )
@@ -42,7 +51,7 @@ def command(
     by: str,
     selector: str | None,
     nodes: tuple[str, ...],
-    idle: bool,
+    idle: float | None,
     sort_by: str | None,
     output: str | None,
     no_headers: bool,
@@ -62,7 +71,9 @@ def command(
     if selector and source.agent:
         raise click.UsageError("-l asks the API server for pods' labels; drop it, or --agent")
     namespace = source.chosen_namespace(default_to_all=by in ("tenant", "gpu"))
-    selection = Selection(by, namespace, idle=idle, sort_by=sort_by)
+    selection = Selection(
+        by, namespace, idle=idle is not None, sort_by=sort_by, least_idle_seconds=idle or 0
+    )
     run = TopRun(source, selection, selector, nodes, output, headers=not no_headers)
     if watch:
         run_until_signal(run.watch(interval), logging.WARNING)

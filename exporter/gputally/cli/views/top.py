@@ -9,11 +9,12 @@ from rich.text import Text
 
 from gputally.cli.views.figures import cards, gib
 from gputally.cli.views.layout import Column, Gauge, Screen, plain, table
+from gputally.fleet import marks
 from gputally.fleet.rows import Row
 from gputally.fleet.rules import is_card_full
 from gputally.fleet.selection import Selection
 
-_NOTE_STYLES = {"squatter": "bold red", "over": "bold red", "lost": "bold red"}
+_STYLES = {"bad": "bold red", "warn": "yellow"}
 
 
 def lines(
@@ -42,9 +43,17 @@ def legend(rows: Sequence[Row], selection: Selection, screen: Screen) -> list[Te
     parts = [f"Memory is GiB used/{against}. Compute is cards busy/held."]
     if any(row.estimated for row in rows):
         parts.append("~ is an estimate.")
-    if any(None in (row.compute_ratio, row.memory_used_bytes, row.allocated_ratio) for row in rows):
+    if any(
+        None in (row.compute_ratio, row.memory_used_bytes, row.allocated_ratio)
+        or (selection.idle and row.idle_seconds is None)
+        for row in rows
+    ):
         parts.append("? is unknown.")
-    return [Text(line, "dim") for line in textwrap.wrap(" ".join(parts), max(20, screen.width))]
+    notes = dict.fromkeys(note for row in rows for note in row.notes)
+    meanings = marks.OF_A_CARD if selection.by == "gpu" else marks.OF_A_POD
+    paragraphs = [" ".join(parts), *(f"{note}: {meanings[note].meaning}" for note in notes)]
+    width = max(20, screen.width)
+    return [Text(line, "dim") for text in paragraphs for line in textwrap.wrap(text, width)]
 
 
 def _node_heading(rows: list[Row], selection: Selection) -> Text:
@@ -72,7 +81,18 @@ def _pod(row: Row, with_namespace: bool) -> Text:
 
 
 def _notes(row: Row) -> Text:
-    return Text(",").join(Text(note, _NOTE_STYLES.get(note, "yellow")) for note in row.notes)
+    known = marks.OF_A_CARD | marks.OF_A_POD
+    return Text(",").join(Text(note, _STYLES[known[note].level]) for note in row.notes)
+
+
+def _idle_for(selection: Selection) -> list[Column]:
+    def cell(row: Row) -> str:
+        if "idle" not in row.notes:
+            return "-"
+        return "?" if row.idle_seconds is None else marks.duration(row.idle_seconds)
+
+    is_wanted = selection.idle or selection.order == "idle"
+    return [Column("IDLE-FOR", cell, is_number=True)] if is_wanted else []
 
 
 def _against(used: str, held: str, is_held: bool) -> str:
@@ -109,7 +129,7 @@ def _narrow(selection: Selection, with_node: bool) -> list[Column]:
         # Taking time that no one else wants does no harm, so this excess is not red.
         gauge=lambda row: _gauge(row, row.compute_ratio, row.allocated_ratio, "cyan"),
     )
-    return [*names[by], memory, compute]
+    return [*names[by], *_idle_for(selection), memory, compute]
 
 
 def _gauge(row: Row, used: float | None, held: float | None, excess_style: str) -> Gauge:
@@ -157,5 +177,6 @@ def _wide(selection: Selection) -> list[Column]:
         Column("HELD", lambda row: cards(row.allocated_ratio), is_number=True),
         Column("CHARGED", lambda row: cards(row.charged_ratio), is_number=True),
         Column("NOTE", lambda row: _notes(row) or "-"),
+        *_idle_for(selection),
         *last,
     ]

@@ -1,0 +1,46 @@
+"""The marks that `top` and the page put on a row, and what each one means."""
+
+import itertools
+from typing import Literal
+
+from gputally.fleet import rules
+from gputally.model import Record
+
+Level = Literal["bad", "warn"]
+_UNITS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
+
+
+class Mark(Record, frozen=True):
+    level: Level
+    meaning: str
+
+
+OF_A_POD = {
+    "squatter": Mark("bad", "It uses a device that it was not given."),
+    "over": Mark("bad", "It uses more memory than it was given."),
+    "full": Mark(
+        "warn", f"It is above {rules.LIMIT_NEAR_ABOVE:.0%} of a MIG, HAMi or MPS memory limit."
+    ),
+    "idle": Mark(
+        "warn",
+        f"It computes, encodes and decodes for under {rules.IDLE_BELOW:.0%} of what it holds.",
+    ),
+}
+OF_A_CARD = {
+    "lost": Mark("bad", "The card no longer answers."),
+    "full": Mark("warn", f"More than {rules.CARD_FULL_ABOVE:.0%} of the card's memory is used."),
+    "squatter": Mark("bad", "A pod uses the card without having been given it."),
+    "slowed": Mark("warn", "The card is throttled: it runs below its full speed."),
+    "idle": Mark("warn", f"The card works for under {rules.IDLE_BELOW:.0%} of what its pods hold."),
+}
+
+
+def duration(seconds: float) -> str:
+    """Its two largest units, rounded down, as in 3d4h or 12m."""
+    for (unit, size), (next_unit, next_size) in itertools.pairwise(_UNITS):
+        if seconds >= size:
+            whole, rest = divmod(int(seconds), size)
+            return f"{whole}{unit}" + (
+                f"{rest // next_size}{next_unit}" if rest >= next_size else ""
+            )
+    return f"{int(seconds)}s"
