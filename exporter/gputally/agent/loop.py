@@ -12,6 +12,7 @@ from gputally.agent.pipeline import Pipeline
 from gputally.agent.release import DriverRelease
 from gputally.agent.settings import Settings
 from gputally.attribution.tenants import sum_by_tenant
+from gputally.incidents.store import SavedIncidents
 from gputally.ledger import saving
 from gputally.ledger.evidence import Evidence
 from gputally.ledger.ledger import Ledger
@@ -40,6 +41,7 @@ class Agent:
         self._saved = saving.SavedLedger(
             settings.node_name, settings.state_dir, self._max_sample_age
         )
+        self.incidents = SavedIncidents(settings.node_name, settings.state_dir)
         self._observation = Observation()
         self._snapshot = Snapshot(settings.node_name, sources=self._observer.statuses())
         self._suspected: tuple[Problem, ...] = ()
@@ -68,6 +70,7 @@ class Agent:
                 tasks.create_task(self._save_ledger())
                 await self._sample_for_ever()
         finally:
+            await self.incidents.close()  # while the state directory is still ours
             await self._saved.close()
 
     def _stalled(self) -> bool:
@@ -101,6 +104,9 @@ class Agent:
         self._observer.follow(self._pipeline.holdings)
         if ledger:
             ledger.advance(cards, self._evidence(), moment, took=time.monotonic() - began)
+            for card in cards:
+                self.incidents.detector.observe(moment.wall, card)
+            self.incidents.detector.notice(moment.wall, (), self._pipeline.cluster.pods)
         self._snapshot = Snapshot(
             node=self.settings.node_name,
             taken_at=moment.wall,
@@ -129,7 +135,9 @@ class Agent:
             self._consider_releasing()
             if (ledger := self._ledger()) and (view := self._cluster.view()) is not noticed:
                 noticed = view
-                ledger.notice(self._attribute(), self._evidence(), saving.now())
+                cards, moment = self._attribute(), saving.now()
+                ledger.notice(cards, self._evidence(), moment)
+                self.incidents.detector.notice(moment.wall, cards, self._pipeline.cluster.pods)
                 await asyncio.sleep(0.1)  # a burst of events is handled once
 
     async def _save_ledger(self) -> None:
@@ -141,6 +149,7 @@ class Agent:
                     ledger.state.pins = self._cluster.api.pods.pins()
                     ledger.state.replicas = self._pipeline.holdings.replicas
                 await self._saved.save()
+                await self.incidents.save_if_due()
 
     def _consider_releasing(self) -> None:
         driver, reason = self._observer.driver, self._release.reason(self._cluster.view())
@@ -162,6 +171,7 @@ class Agent:
         if self._saved.ledger is None and (ledger := self._saved.open()):
             self._cluster.api.pods.restore_pins(ledger.state.pins)
             self._pipeline.restore_replicas(ledger.state.replicas)
+            self.incidents.open()
         return self._saved.ledger
 
     def _evidence(self) -> Evidence:

@@ -14,6 +14,7 @@ from gputally.agent.listener import Listener, bound
 from gputally.agent.loop import Agent
 from gputally.agent.web_config import WebConfig
 from gputally.metrics import exposition
+from gputally.model.incidents import IncidentsReply
 from gputally.model.snapshot import Snapshot, SnapshotReply
 
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -57,9 +58,15 @@ def application(agents: Sequence[Agent], config: WebConfig) -> web.Application:
             return web.Response(status=503, text=f"{reason}\n")
         return web.Response(text="ok\n")
 
+    async def incidents(_: web.Request) -> web.Response:
+        reply = IncidentsReply(tuple(agent.incidents.told() for agent in agents))
+        headers = {"Content-Type": "application/json", "X-Content-Type-Options": "nosniff"}
+        return web.Response(body=msgspec.json.encode(reply), headers=headers)
+
     app = web.Application(middlewares=[Access(config).guard])
     app.router.add_get("/metrics", _Rendered(agents, exposition.render, _METRICS_TYPE).handle)
     app.router.add_get("/api/v1/snapshot", _Rendered(agents, _as_json, "application/json").handle)
+    app.router.add_get("/api/v1/incidents", incidents)
     app.router.add_get("/healthz", healthy)
     app.router.add_get("/readyz", ready)
     app.router.add_get("/", page.handle)

@@ -267,9 +267,7 @@ class ClusterAgents:
     async def _proxy(self, pod: ListedPod, scheme: str, route: str) -> Reply:
         path = f"/api/v1/namespaces/{pod.namespace}/pods/{scheme}:{pod.name}:{pod.metrics_port}"
         try:
-            return await self.api.ask_pod(
-                path, route, seconds=self._timeout, limit=MAX_REPLY_BYTES
-            )
+            return await self.api.ask_pod(path, route, seconds=self._timeout, limit=MAX_REPLY_BYTES)
         except ApiError as error:
             if error.code == "too-large":
                 raise _too_large() from error

@@ -14,6 +14,12 @@ class ClaimUse(NamedTuple):
     request: str = ""  # empty for all of the claim's requests
 
 
+class Exit(NamedTuple):
+    at: float  # Unix seconds
+    code: int
+    reason: str
+
+
 class Container(Record, frozen=True):
     name: str
     kind: Literal["init", "sidecar", "regular", "ephemeral"] = "regular"
@@ -22,6 +28,7 @@ class Container(Record, frozen=True):
     ids: tuple[str, ...] = ()  # of the current and the previous run
     completed: bool = False  # a plain init container that has done its work
     claims: tuple[ClaimUse, ...] = ()
+    last_failure: Exit | None = None  # its last run that ended badly, or was followed by another
 
 
 class Owner(Record, frozen=True):

@@ -14,7 +14,9 @@ PodOnDevice = Sequence[ContainerUsage]
 
 def is_resolved(pod: PodOnDevice) -> bool:
     """Whether all that the pod holds there is known."""
-    return all(container.allocated_ratio is not None for container in pod)
+    return all(
+        container.allocated_ratio is not None and not container.unresolved for container in pod
+    )
 
 
 def is_squatter(pod: PodOnDevice) -> bool:

@@ -23,6 +23,7 @@ class ObjectMeta(Part, frozen=True):
     namespace: str = ""
     uid: str = ""
     resource_version: str = ""
+    deletion_timestamp: str | None = None
     labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
     owner_references: list[OwnerReference] = []
@@ -78,6 +79,7 @@ class PodSpec(Part, frozen=True):
 
 class Terminated(Part, frozen=True):
     exit_code: int = 0
+    reason: str = ""
     finished_at: datetime | None = None
     container_id: str = field(name="containerID", default="")
 

@@ -6,13 +6,15 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from typing import Literal, NamedTuple
 
-from gputally.model.cluster import ClaimUse, Container, Ending, Owner, Pod
+from gputally.model.cluster import ClaimUse, Container, Ending, Exit, Owner, Pod
+from gputally.model.text import as_text
 from gputally.sources.kubernetes import objects
 from gputally.sources.kubernetes.quantity import parse_quantity
 
 MAX_KEYS = 64  # of a pod's labels, of its annotations, of its claims, and of a container's limits
 MAX_CONTAINERS = 100
 MAX_NAME_LENGTH = 253
+MAX_REASON_LENGTH = 64
 MAX_VARIABLE_LENGTH = 1024
 MAX_ANNOTATION_LENGTH = 16384  # of all that are kept of one pod, together
 
@@ -103,6 +105,16 @@ def _finished_at(status: objects.ContainerStatus) -> float:
     return end.finished_at.timestamp() if end and end.finished_at else 0
 
 
+def _last_failure(status: objects.ContainerStatus, deleting: bool) -> Exit | None:
+    """A container that is stopped for its pod's deletion has not failed, whatever its exit code."""
+    end = status.state.terminated
+    if deleting or not (end and end.exit_code):
+        end = status.last_state.terminated
+    if not (end and end.finished_at):
+        return None
+    return Exit(end.finished_at.timestamp(), end.exit_code, as_text(end.reason, MAX_REASON_LENGTH))
+
+
 def _most_telling(containers: list[Container]) -> tuple[Container, ...]:
     """Past the limit, those that ask for nothing are left out first."""
     by_need = sorted(containers, key=lambda container: not (container.limits or container.claims))
@@ -152,4 +164,5 @@ def _containers(
             ids=tuple(run.rpartition("://")[2] for run in ids if run),
             completed=kind == "init" and ended is not None and ended.exit_code == 0,
             claims=(*uses, *served.values()),
+            last_failure=_last_failure(status, deleting=bool(raw.metadata.deletion_timestamp)),
         )
