@@ -115,6 +115,7 @@ class Agent:
             sources=self._observer.statuses(),
             cards=cards,
             tenants=sum_by_tenant(cards),
+            culprits=self.incidents.detector.culprits.as_of(moment.wall),
             problems=(*self._observer.problems(), *self._lasting_problems(cards)),
         )
         self._sampled_at = time.monotonic()

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from msgspec.structs import replace
 
 from gputally.incidents import episode
+from gputally.incidents.culprits import RecentCulprits
 from gputally.incidents.shortage import Memory, Shortage, memories, shortage
 from gputally.model.cluster import Pod
 from gputally.model.hardware import Device
@@ -21,6 +22,7 @@ KEEP_SECONDS = 30 * 86400
 class Detector:
     def __init__(self, node: str, earlier: Iterable[Incident] = ()) -> None:
         self.news = 0  # counts the changes that are worth saving at once
+        self.culprits = RecentCulprits()
         self._node = node
         self._incidents = {_key(incident): incident for incident in earlier}
         self._latest: dict[Device, Incident] = {
@@ -69,6 +71,7 @@ class Detector:
             self._blamed_at[device] = at
         if has_culprit:
             self._blamed_at[device] = at
+            self.culprits.note(at, card, memory, short)
         incident = episode.with_look(before, at, card, memory, short)
         self._put(incident, news=incident.memory_used_bytes > before.memory_used_bytes)
         if len(self._incidents) > MAX_INCIDENTS:

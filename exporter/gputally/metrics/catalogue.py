@@ -130,6 +130,19 @@ IDENTITIES = Group(
     ),
 )
 
+INCIDENTS = Group(
+    "Incidents",
+    (*_MIG, "namespace", "pod", "uid", "tenant", "sharing", "workload", "user"),
+    lambda snapshot: ((culprit.labels, culprit) for culprit in snapshot.culprits),
+    (
+        _gauge(
+            "incident_over_bytes",
+            "How far the pod passed its share while memory was short. It stays for 2 minutes.",
+            "over_bytes",
+        ),
+    ),
+)
+
 TENANTS = Group(
     "Tenants",
     ("node", *TENANT_LABELS),
@@ -349,6 +362,7 @@ _CARD_COUNTERS = (
 GROUPS = (
     CONTAINERS,
     IDENTITIES,
+    INCIDENTS,
     TENANTS,
     CARDS,
     INSTANCES,

@@ -37,8 +37,8 @@ class Party(Record, frozen=True, kw_only=True):
     failures: tuple[Failure, ...] = ()
 
 
-class Incident(Record, frozen=True, kw_only=True):
-    """One episode on one card or MIG instance."""
+class Scene(Record, frozen=True, kw_only=True):
+    """A card or MIG instance, and who was on it, for a while."""
 
     node: str
     gpu: int
@@ -47,16 +47,11 @@ class Incident(Record, frozen=True, kw_only=True):
     sharing: Sharing
     mig_uuid: str = ""
     mig_profile: str = ""
-    kind: IncidentKind
-    started_at: float
     peak_at: float
-    last_seen_at: float  # the last look at which memory was short
-    ongoing: bool  # memory was still short at the latest look
     memory_total_bytes: int
     memory_used_bytes: int  # at `peak_at`
     other_memory_bytes: dict[OtherOwner, int] = {}  # no pod's, at `peak_at`
     pods: tuple[Party, ...] = ()  # the likeliest culprit first
-    pods_omitted: bool = False  # there were more than are kept
 
     @property
     def culprits(self) -> list[Party]:
@@ -65,6 +60,16 @@ class Incident(Record, frozen=True, kw_only=True):
     @property
     def failed(self) -> list[Party]:
         return [party for party in self.pods if party.failures]
+
+
+class Incident(Scene, frozen=True, kw_only=True):
+    """One episode of short memory."""
+
+    kind: IncidentKind
+    started_at: float
+    last_seen_at: float  # the last look at which memory was short
+    ongoing: bool  # memory was still short at the latest look
+    pods_omitted: bool = False  # there were more than are kept
 
 
 class NodeIncidents(Record, frozen=True):

@@ -121,6 +121,13 @@ class SourceStatus(Record, frozen=True):
     code: str = ""  # the kind of problem, where it has a name
 
 
+class Culprit(Record, frozen=True):
+    """A pod that was over its share lately, while its device's memory was short."""
+
+    labels: dict[str, str]  # as on its series
+    over_bytes: int
+
+
 class Snapshot(Record, frozen=True):
     node: str
     taken_at: float | None = None  # Unix seconds; None before the first sample
@@ -131,6 +138,7 @@ class Snapshot(Record, frozen=True):
     tenants: tuple[TenantUsage, ...] = ()
     counters: Counters = Counters()
     problems: tuple[Problem, ...] = ()
+    culprits: tuple[Culprit, ...] = ()
 
 
 class SnapshotReply(Record, frozen=True):
