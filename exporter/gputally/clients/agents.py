@@ -52,7 +52,7 @@ class NodeReading(Record, frozen=True):
     @property
     def problem(self) -> str:
         """The failure as one line, or ""."""
-        return str(GputallyError(self.failure.message, self.failure.fix)) if self.failure else ""
+        return _in_one_line(self.failure)
 
 
 class IncidentsReading(Record, frozen=True):
@@ -71,6 +71,16 @@ class IncidentsReading(Record, frozen=True):
     @classmethod
     def failed(cls, node: str, error: GputallyError) -> Self:
         return cls(node, failure=Problem(error.code, error.message, error.fix))
+
+    @property
+    def problem(self) -> str:
+        """The failure as one line, or ""."""
+        return _in_one_line(self.failure)
+
+    @property
+    def is_known(self) -> bool:
+        """Whether no incidents means that there were none."""
+        return self.recorded and not self.failure
 
 
 class OneAgent:
@@ -334,6 +344,10 @@ def _own(node: str, told: tuple[_OfNode, ...]) -> _OfNode:
     if own := [one for one in told if one.node == node]:
         return own[0]
     raise AgentError("its agent speaks of another node", "check its --node-name", code="wrong-node")
+
+
+def _in_one_line(failure: Problem | None) -> str:
+    return str(GputallyError(failure.message, failure.fix)) if failure else ""
 
 
 def _elsewhere() -> AgentError:

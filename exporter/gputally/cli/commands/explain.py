@@ -1,14 +1,12 @@
 import asyncio
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from gputally.cli.agent_options import AgentFlags, agent_options
-from gputally.model.snapshot import SnapshotReply
-from gputally.model.text import as_text
-
-if TYPE_CHECKING:
-    from gputally.clients.agents import NodeReading
+from gputally.cli.moments import Clock, timezone_option
+from gputally.cli.params import Duration, Url
+from gputally.cli.prometheus_options import connection, prometheus_options
 
 
 @click.command("explain")
@@ -18,47 +16,47 @@ if TYPE_CHECKING:
     "-o",
     "--output",
     type=click.Choice(["json"], case_sensitive=False),
-    help="The snapshot, with only this pod's cards.",
+    help="The snapshot, with only this pod's cards; with --at, what was found.",
 )
 @agent_options
-def command(pod: str, node: str | None, output: str | None, **flags: Any) -> None:
+@click.option(
+    "--at",
+    metavar="TIME",
+    help="Look back, to such as 03:12, 'yesterday 23:40', '2h ago' or 2026-11-01T08:30:00Z.",
+)
+@click.option(
+    "--window",
+    type=Duration("1m", "6h"),
+    default="5m",
+    show_default=True,
+    help="How far to look on either side of --at.",
+)
+@timezone_option
+@click.option("--prometheus", type=Url(), envvar="GPUTALLY_PROMETHEUS", help="For --at.")
+@click.option("--selector", default="", help="Only series that match, such as 'cluster=\"eu-1\"'.")
+@prometheus_options
+def command(pod: str, node: str | None, output: str | None, at: str | None, **flags: Any) -> None:
     """Show how one pod's figures and its charged share came about.
 
-    POD is a name, or NAMESPACE/NAME as `top -A` shows it.
+    POD is a name, or NAMESPACE/NAME as `top -A` shows it. With --at and --prometheus, show who
+    was on its GPU then, and who likely filled it; the pod may be long gone.
     """
-    from rich.text import Text
+    from gputally.cli import explain_run
 
-    from gputally.cli.views.explanation import Explanation
-    from gputally.cli.views.problems import problem_lines
-    from gputally.cli.views.terminal import Terminal
-    from gputally.fleet import overview, pods
-
-    source = AgentFlags(**flags)
+    source = AgentFlags(**{name: flags[name] for name in AgentFlags.__annotations__})
     prefix, _, name = pod.rpartition("/")
-    namespace = source.chosen_namespace() if prefix in ("", "pod", "pods") else prefix
-    readings = asyncio.run(_read(source, node))
-    snapshots = overview.snapshots_of(readings)
-    if found := pods.find(snapshots, namespace, name):
-        nodes = {snapshot.node for snapshot in found.values()}
-        readings = [reading for reading in readings if reading.node in nodes]
-    problems = problem_lines(overview.unreachable(readings), overview.warnings(readings))
-    Terminal(stderr=True).print(problems)
-    if not found:
-        raise click.ClickException(_not_found(namespace, name, pods.named_like(snapshots, name)))
-    terminal = Terminal()
-    if output == "json":
-        terminal.print_json(SnapshotReply(tuple(found.values())))
-        return
-    for number, (uid, snapshot) in enumerate(found.items()):
-        terminal.print([*[Text()] * bool(number), *Explanation(terminal.screen).of(snapshot, uid)])
-
-
-async def _read(source: AgentFlags, node: str | None) -> "list[NodeReading]":
-    async with source.open() as agents:
-        return await agents.read([node] if node else None)
-
-
-def _not_found(namespace: str | None, name: str, guesses: list[str]) -> str:
-    hint = f"did you mean {' or '.join(guesses)}?" if guesses else "top -A lists those that do"
-    where = f" in namespace {namespace}" if namespace else ""
-    return as_text(f"no pod {name}{where} holds or uses a GPU now; {hint}", 1000)
+    is_bare = prefix in ("", "pod", "pods")
+    namespace = source.chosen_namespace(default_to_all=at is not None) if is_bare else prefix
+    asked = explain_run.Question(
+        namespace, name, node, Clock.named(flags["timezone"]), bool(output)
+    )
+    if at is None:
+        origin = click.get_current_context().get_parameter_source("prometheus")
+        if origin is click.core.ParameterSource.COMMANDLINE:
+            raise click.UsageError("--prometheus is for looking back; add --at TIME")
+        asyncio.run(explain_run.now(asked, source))
+    elif flags["prometheus"]:
+        server = connection(flags["prometheus"], flags)
+        asyncio.run(explain_run.then(asked, at, flags["window"], server, flags["selector"]))
+    else:
+        raise click.UsageError("--at needs --prometheus URL; `gputally incidents` needs none")

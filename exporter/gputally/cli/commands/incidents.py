@@ -1,0 +1,74 @@
+import asyncio
+import time
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from gputally.cli.agent_options import AgentFlags, agent_options
+from gputally.cli.moments import Clock, timezone_option
+from gputally.cli.params import Duration
+
+if TYPE_CHECKING:
+    from gputally.clients.agents import IncidentsReading
+
+
+@click.command("incidents")
+@click.option("--node", "nodes", multiple=True, help="Only this node. May be repeated.")
+@click.option(
+    "--last", type=Duration("1s"), default="7d", show_default=True, help="How far to look back."
+)
+@timezone_option
+@click.option(
+    "-o",
+    "--output",
+    type=click.Choice(["wide", "json"], case_sensitive=False),
+    help="wide adds every pod's figures, and the remedy.",
+)
+@agent_options
+def command(
+    nodes: tuple[str, ...], last: float, timezone: str | None, output: str | None, **flags: Any
+) -> None:
+    """List when a GPU's memory ran short, and who likely caused it.
+
+    Shows the whole cluster's, or with -n those in which that namespace had a pod.
+    Exits with 1 if some node could not be read, after showing the rest.
+    """
+    from rich.text import Text
+
+    from gputally.cli.views.incidents import IncidentView
+    from gputally.cli.views.problems import problem_lines
+    from gputally.cli.views.terminal import Terminal
+    from gputally.fleet.overview import NodeProblem
+    from gputally.incidents.selection import select
+
+    source, clock = AgentFlags(**flags), Clock.named(timezone)
+    namespace, since = source.chosen_namespace(default_to_all=True), time.time() - last
+    readings = asyncio.run(_read(source, nodes))
+    found = select(readings, since, (lambda pod: pod.namespace == namespace) if namespace else None)
+    unreachable = [NodeProblem(one.node, one.problem) for one in readings if one.failure]
+    warnings = [NodeProblem(one.node, text) for one in readings if (text := _warning(one))]
+    terminal, errors = Terminal(), Terminal(stderr=True)
+    if output == "json":
+        terminal.print_json({"items": found, "unreachable": unreachable, "warnings": warnings})
+    else:
+        view = IncidentView(terminal.screen, clock)
+        for number, incident in enumerate(found):
+            terminal.print([Text()] * bool(number) + [*view.incident(incident, wide=bool(output))])
+        read = sum(one.is_known for one in readings)
+        if read and not found:
+            where = f"{read} node{'s' * (read > 1)}" + f", for namespace {namespace}," * bool(
+                namespace
+            )
+            errors.print([Text(f"No incidents on {where} since {clock.text(since)}.")])
+    errors.print(problem_lines(unreachable, warnings))
+    if unreachable:
+        raise click.exceptions.Exit(1)
+
+
+async def _read(source: AgentFlags, nodes: tuple[str, ...]) -> "list[IncidentsReading]":
+    async with source.open() as agents:
+        return await agents.read_incidents(set(nodes))
+
+
+def _warning(reading: "IncidentsReading") -> str:
+    return reading.unsaved if reading.recorded else "its agent records no incidents; upgrade it"

@@ -1,0 +1,132 @@
+"""Running `gputally explain`: for now from the agents, or for an earlier time from Prometheus."""
+
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import click
+import msgspec
+from rich.text import Text
+
+from gputally.cli.agent_options import AgentFlags
+from gputally.cli.moments import Clock
+from gputally.cli.views.explanation import Explanation
+from gputally.cli.views.incidents import IncidentView
+from gputally.cli.views.layout import Screen, plain
+from gputally.cli.views.problems import problem_lines
+from gputally.cli.views.terminal import Terminal
+from gputally.clients.agents import IncidentsReading
+from gputally.clients.http import Connection
+from gputally.clients.prometheus import Prometheus, parse_selector
+from gputally.errors import GputallyError
+from gputally.fleet import overview, pods
+from gputally.incidents import scrapes
+from gputally.incidents.hindsight import hindsight
+from gputally.incidents.selection import select
+from gputally.model.incidents import Incident, Party
+from gputally.model.snapshot import SnapshotReply
+from gputally.model.text import as_text
+
+_RECENT_DAYS = 7
+_MOST_INCIDENTS = 3
+
+
+class Question(NamedTuple):
+    namespace: str | None
+    pod: str
+    node: str | None
+    clock: Clock
+    as_json: bool
+
+    def is_about(self, party: Party) -> bool:
+        return party.pod == self.pod and self.namespace in (None, party.namespace)
+
+    def no_pod(self, rest: str) -> click.ClickException:
+        where = f" in namespace {self.namespace}" if self.namespace else ""
+        return click.ClickException(as_text(f"no pod {self.pod}{where} {rest}", 1000))
+
+
+async def now(asked: Question, source: AgentFlags) -> None:
+    async with source.open() as agents:
+        readings = await agents.read([asked.node] if asked.node else None)
+        snapshots = overview.snapshots_of(readings)
+        found = pods.find(snapshots, asked.namespace, asked.pod)
+        nodes = {snapshot.node for snapshot in found.values() or snapshots}
+        try:
+            histories = await agents.read_incidents(nodes) if nodes else []
+        except GputallyError as error:
+            histories = [IncidentsReading.failed(node, error) for node in nodes]
+    readings = [reading for reading in readings if reading.node in nodes or not found]
+    problems = problem_lines(overview.unreachable(readings), overview.warnings(readings))
+    Terminal(stderr=True).print(problems)
+    incidents = select(histories, time.time() - _RECENT_DAYS * 86400, asked.is_about)
+    terminal = Terminal()
+    if not found:
+        if incidents and not asked.as_json:
+            terminal.print([*_incidents(asked, incidents, terminal.screen, wide=True)])
+        raise asked.no_pod(
+            f"holds or uses a GPU now; {_hint(pods.named_like(snapshots, asked.pod))}"
+        )
+    unknown = [one.problem or "its agent records none" for one in histories if not one.is_known]
+    if asked.as_json:
+        reply = msgspec.to_builtins(SnapshotReply(tuple(found.values())))
+        terminal.print_json(reply | {"incidents": incidents or (None if unknown else [])})
+        return
+    parts = [Explanation(terminal.screen).of(snapshot, uid) for uid, snapshot in found.items()]
+    if unknown and not incidents:
+        parts.append(iter([plain(f"Its incidents are unknown: {unknown[0]}", "dim")]))
+    else:
+        parts.append(_incidents(asked, incidents, terminal.screen, wide=False))
+    terminal.print(_paragraphs(parts))
+
+
+async def then(
+    asked: Question, typed: str, window: float, server: Connection, selector: str
+) -> None:
+    at, clock = asked.clock.parse(typed, time.time()), asked.clock
+    search = scrapes.Search(
+        asked.namespace, asked.pod, at - window, at + window, asked.node, parse_selector(selector)
+    )
+    async with Prometheus(server) as prometheus:
+        histories = await scrapes.read(prometheus, search)
+    span = f"between {clock.text(search.start)} and {clock.text(search.end)}"
+    if not histories:
+        fix = "check the name and the time zone, or widen --window"
+        raise asked.no_pod(f"held or used a GPU {span}, as far as Prometheus has it; {fix}")
+    found = [seen for uid, history in histories if (seen := hindsight(uid, history, at))]
+    if not found:
+        fix = "the driver was away or the card lost; try another time, or widen --window"
+        raise click.ClickException(f"the memory of that pod's GPU is not known {span}: {fix}")
+    found.sort(key=lambda seen: (not seen.culprits, not seen.kind, abs(seen.peak_at - at)))
+    terminal = Terminal()
+    if asked.as_json:
+        terminal.print_json({"at": at, "start": search.start, "end": search.end, "items": found})
+        return
+    heading = [plain(f"At {clock.text(at)}"), plain(f"Peaks are those {span}.", "dim")]
+    if (count := len({seen.uid for seen in found})) > 1:
+        heading.append(plain(f"{count} pods had that name then.", "yellow"))
+    if len(found) < len(histories):
+        heading.append(plain("A GPU whose memory is not known for then is left out.", "yellow"))
+    view = IncidentView(terminal.screen, clock)
+    terminal.print(_paragraphs([heading, *map(view.hindsight, found)]))
+
+
+def _incidents(
+    asked: Question, incidents: Sequence[Incident], screen: Screen, *, wide: bool
+) -> Iterator[Text]:
+    count = len(incidents)
+    told = f"It was in {count or 'no'} memory incident{'s' * (count != 1)} in {_RECENT_DAYS} days"
+    rest = "; `gputally incidents` lists all." if count > _MOST_INCIDENTS else "."
+    yield Text(told + rest, "bold yellow" if count else "dim")
+    for incident in incidents[:_MOST_INCIDENTS]:
+        yield from IncidentView(screen, asked.clock).incident(incident, wide=wide)
+
+
+def _hint(guesses: list[str]) -> str:
+    if guesses:
+        return f"did you mean {' or '.join(guesses)}?"
+    return "top -A lists those that do, and --at TIME --prometheus URL looks back"
+
+
+def _paragraphs(parts: Iterable[Iterable[Text]]) -> list[Text]:
+    return [line for part in parts for line in (Text(), *part)][1:]
