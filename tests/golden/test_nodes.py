@@ -21,9 +21,12 @@ from tests.views.stand_ins import FakeCluster, snapshot_when_true
 pytestmark = pytest.mark.xdist_group("golden")
 
 # What depends on the clock, or on the release.
-_VARYING_METRIC = r"^(gputally_\w+(?:_total|_timestamp_seconds|_duration_seconds)\{.*\}) \S+$"
+_VARYING_METRIC = (
+    r"^((?:process_\w+|gputally_\w+(?:_total|_timestamp_seconds|_duration_seconds))\{.*\}) \S+$"
+)
 _VARYING_LABEL = r'\b(since|version)="[^"]*"'
 _VARYING_FIELDS = ("taken_at", "as_of", "since", "totals", "energy_joules")
+_VARYING_FIELDS += ("last_active_at", "sample_seconds", "own_processes")
 
 
 class Served(NamedTuple):

@@ -1,8 +1,6 @@
 """A second is billed only between two signs of life, at the share that was granted."""
 
 import asyncio
-import functools
-import math
 import time
 from asyncio import sleep
 
@@ -14,56 +12,9 @@ from gputally.simulator.allocators import DevicePlugin, Hami, Kai
 from gputally.simulator.dra import DraDriver
 from gputally.simulator.hardware import A100, GIB, H100, T4, make_cards
 from gputally.simulator.pods import SimPod
-from tests.histories import virtual
+from tests.histories.scenes import about, begin, charged, counted, on, pod, rows
 
 DAY = 86400
-
-
-def on(*models):
-    """Runs the test, a coroutine function, on a node with these cards."""
-
-    def decorate(scene):
-        @functools.wraps(scene)
-        def test(node, **parameters):
-            virtual.run(list(models), functools.partial(scene, **parameters))
-
-        return test
-
-    return decorate
-
-
-@pytest.fixture
-def node():
-    """Stands in for the argument that `on` fills."""
-
-
-async def begin(node, **settings):
-    """Start the agent, and return at a whole second, as the cluster's timestamps are."""
-    node.publish()
-    node.start_agent(**settings)
-    await sleep(math.ceil(node.now()) + 10 - node.now())
-
-
-def pod(name):
-    return SimPod(name, name, started_at=time.time())
-
-
-def counted(node, kind, name, **labels):
-    totals = virtual.Counted()
-    totals.feed(node.agent.snapshot().counters)
-    return totals.total(kind, name, **labels)
-
-
-def charged(node, tenant):
-    return counted(node, "tenants", "charged_seconds", tenant=tenant)
-
-
-def rows(node):
-    return {row.pod: row for card in node.agent.snapshot().cards for row in card.containers}
-
-
-def about(seconds, within=1.1):
-    return pytest.approx(seconds, abs=within)
 
 
 async def hand_over_unseen(node, state, busy):

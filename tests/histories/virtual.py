@@ -23,10 +23,11 @@ from gputally.ledger import saving
 from gputally.ledger.checkpoint import Checkpoint, decode
 from gputally.ledger.state import Moment
 from gputally.model.hardware import Card, GpuProcess, Instance, Process, Reading
+from gputally.model.snapshot import OwnProcess
 from gputally.simulator import kubelet
 from gputally.simulator.hardware import DriverState, make_cards
 from gputally.simulator.node import HOST_CGROUP, SimNode
-from gputally.sources import cgroup, heap
+from gputally.sources import cgroup, heap, own_processes
 from gputally.sources.kubelet import podresources_pb2 as pb
 from gputally.sources.kubelet.client import KubeletClient, KubeletError
 from gputally.sources.nvml import faults
@@ -232,6 +233,8 @@ class VirtualNode(SimNode):
                 None if card.mig_enabled else busy[process.pid],
                 process.mig_uuid,
                 "MPSCompute" in process.lists,
+                encoder=process.encoder / 100,
+                decoder=process.decoder / 100,
             )
             for process in card.processes
         )
@@ -310,6 +313,7 @@ def _wired_to(node):
         (Driver, "_ask", read_driver),
         (ProcessTable, "sees_the_node", lambda _: True),
         (ProcessTable, "identify", lambda _, pids: node.identify(pids)),
+        (own_processes, "measure", lambda _: [OwnProcess("agent", 0, 0, 0, 0, 0, 0)]),
         (logging.getLogger("gputally"), "disabled", True),
     ]
     with contextlib.ExitStack() as stack:

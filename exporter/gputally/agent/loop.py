@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import os
 import time
 
 from msgspec.structs import replace
@@ -11,12 +12,15 @@ from gputally.agent.observer import Observation, Observer
 from gputally.agent.pipeline import Pipeline
 from gputally.agent.release import DriverRelease
 from gputally.agent.settings import Settings
+from gputally.attribution.peaks import Peaks
 from gputally.attribution.tenants import sum_by_tenant
 from gputally.ledger import saving
 from gputally.ledger.evidence import Evidence
 from gputally.ledger.ledger import Ledger
+from gputally.model.hardware import Card
 from gputally.model.problems import Problem
 from gputally.model.snapshot import CardUsage, Snapshot
+from gputally.sources import own_processes
 from gputally.sources.nvml.driver import DEADLINE_SECONDS
 
 _LOCK_POLL_SECONDS = 0.5
@@ -40,6 +44,8 @@ class Agent:
         self._saved = saving.SavedLedger(
             settings.node_name, settings.state_dir, self._max_sample_age
         )
+        self._peaks = Peaks()
+        self._observer.driver.on_spike = self._take_spike
         self._observation = Observation()
         self._snapshot = Snapshot(settings.node_name, sources=self._observer.statuses())
         self._suspected: tuple[Problem, ...] = ()
@@ -51,7 +57,13 @@ class Agent:
         """The latest sample, without its gauges if sampling has stalled."""
         if self._snapshot.counters is not self._saved.served:
             self._snapshot = replace(self._snapshot, counters=self._saved.served)
-        return replace(self._snapshot, cards=(), tenants=()) if self._stalled() else self._snapshot
+        if not self._snapshot.own_processes:  # measured only for the samples that are asked for
+            pids = {"agent": os.getpid(), "nvml": self._observer.driver.pid}
+            measured = tuple(own_processes.measure(pids))
+            self._snapshot = replace(self._snapshot, own_processes=measured)
+        if self._stalled():
+            return replace(self._snapshot, cards=(), tenants=(), past_peaks=())
+        return self._snapshot
 
     def why_unready(self) -> str:
         if self._snapshot.taken_at is None or self._stalled():
@@ -101,17 +113,37 @@ class Agent:
         self._observer.follow(self._pipeline.holdings)
         if ledger:
             ledger.advance(cards, self._evidence(), moment, took=time.monotonic() - began)
+        completed = tuple(self._hindsight(card, ledger) for card in cards)
         self._snapshot = Snapshot(
             node=self.settings.node_name,
             taken_at=moment.wall,
             driver_version=self._observation.driver_version,
             driver_released=self._observer.driver.released,
             sources=self._observer.statuses(),
-            cards=cards,
+            cards=completed,
             tenants=sum_by_tenant(cards),
             problems=(*self._observer.problems(), *self._lasting_problems(cards)),
+            past_peaks=self._peaks.past(time.monotonic(), cards),
+            sample_seconds=time.monotonic() - began,
         )
         self._sampled_at = time.monotonic()
+
+    def _hindsight(self, card: CardUsage, ledger: Ledger | None) -> CardUsage:
+        """A sample's card, with what only earlier looks can tell."""
+        card_peak, peaks = self._peaks.note(time.monotonic(), card)
+        last_active = ledger.last_active(card) if ledger else [None] * len(peaks)
+        containers = tuple(
+            replace(row, memory_peak_bytes=peak, last_active_at=active_at)
+            for row, peak, active_at in zip(card.containers, peaks, last_active, strict=True)
+        )
+        return replace(card, containers=containers, memory_peak_bytes=card_peak)
+
+    def _take_spike(self, card: Card) -> None:
+        """Attribute a look between two samples at once, while its processes still run."""
+        if spiked := self._observer.with_spike(self._observation, card):
+            self._pipeline.update(spiked.cards, spiked.processes, self._cluster.view())
+            usage = self._pipeline.attribute(card, {})
+            self._peaks.note(time.monotonic(), usage)
 
     def _lasting_problems(self, cards: tuple[CardUsage, ...]) -> list[Problem]:
         """Sources are read moments apart, so only what two samples in a row show is a problem."""

@@ -83,6 +83,16 @@ class Observer:
             self.cluster.kubelet.ask_again()
         return Observation(reading.driver_version, cards, processes)
 
+    def with_spike(self, latest: Observation, spike: Card) -> Observation | None:
+        """The latest observation, with this newer look at one of its cards."""
+        if not self._sees_processes or all(card.uuid != spike.uuid for card in latest.cards):
+            return None
+        pids = (used.pid for used in spike.processes or ())
+        return latest._replace(
+            cards=tuple(spike if card.uuid == spike.uuid else card for card in latest.cards),
+            processes=latest.processes | self._processes.identify(pids, keep_others=True),
+        )
+
     def follow(self, holdings: Holdings) -> None:
         """The allocations say which of HAMi's files are worth reading."""
         self.hami.in_use = holdings.hami_files

@@ -43,6 +43,16 @@ class Pipeline:
         cluster: Cluster,
         hami: HamiCounts,
     ) -> tuple[CardUsage, ...]:
+        self.update(cards, processes, cluster)
+        return tuple(self.attribute(card, hami) for card in cards)
+
+    def attribute(self, card: Card, hami: HamiCounts) -> CardUsage:
+        """One of the cards of the latest `update`."""
+        return self._attributor.attribute(card, self._observed, hami)
+
+    def update(
+        self, cards: tuple[Card, ...], processes: Mapping[int, Process], cluster: Cluster
+    ) -> None:
         cluster_changed = cluster is not self._given
         if cluster_changed:
             self._given, self.cluster = cluster, self._with_known_tenants(cluster)
@@ -56,7 +66,6 @@ class Pipeline:
             self._facts = Facts(self.cluster, layouts, config.resources, in_use, replicas)
             self.holdings = allocators.holdings(self._facts)
             self._attributor = Attributor(self.cluster, self.holdings, config, self._mps_servers)
-        return tuple(self._attributor.attribute(card, self._observed, hami) for card in cards)
 
     def problems(self, cards: tuple[CardUsage, ...], api_up: bool) -> Iterator[Problem]:
         """Where the cluster and the driver do not fit together, in the latest run's `cards`.

@@ -119,6 +119,8 @@ class Attributor:
             memory_ratio=claimant.memory_ratio,
             charged_ratio=claimant.charged,
             unresolved=pod.uid in self._holdings.unresolved,
+            encoder_ratio=claimant.encoder,
+            decoder_ratio=claimant.decoder,
         )
 
     def _is_trespassing(self, card: Card, claimant: Claimant, place: Place) -> bool:

@@ -22,6 +22,8 @@ class Claimant:
     seen: bool = False  # its processes are known
     memory: int | None = None
     compute: float | None = None
+    encoder: float | None = None
+    decoder: float | None = None
     compute_source: ComputeSource = "unknown"
     memory_ratio: float | None = None
     charged: float = 0.0

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from gputally.attribution.claimants import Claimant
-from gputally.model import total
 from gputally.model.hardware import Card, Instance
 
 
@@ -13,15 +12,26 @@ def divide(card: Card, claimants: Sequence[Claimant]) -> None:
     if card.mig_slices:
         _divide_instances(card, claimants)
         return
-    for user in claimants:
-        user.compute = total(used.compute for used in user.processes)
-        user.compute_source = "unknown" if user.compute is None else "process"
+    for claimant in claimants:
+        _add_up(claimant)
     _hand_on_from_mps_server(claimants)
     # The driver's sampling is noisy, and over a short window its rows can add up to more than all.
     busy = sum(claimant.compute or 0 for claimant in claimants)
-    for user in claimants:
-        if busy > 1 and user.compute:
-            user.compute /= busy
+    for claimant in claimants if busy > 1 else ():
+        claimant.compute = claimant.compute and claimant.compute / busy
+
+
+def _add_up(claimant: Claimant) -> None:
+    """The driver gives a process's three figures together, or none of them."""
+    compute = encoder = decoder = 0.0
+    for used in claimant.processes:
+        if used.compute is None:
+            return
+        compute += used.compute
+        encoder += used.encoder or 0
+        decoder += used.decoder or 0
+    claimant.compute, claimant.compute_source = compute, "process"
+    claimant.encoder, claimant.decoder = min(1.0, encoder), min(1.0, decoder)
 
 
 def gpu_instance_compute(card: Card, instance: Instance) -> float | None:
@@ -39,11 +49,14 @@ def _hand_on_from_mps_server(claimants: Sequence[Claimant]) -> None:
     listed = [
         claimant for claimant in running if any(used.mps_client for used in claimant.processes)
     ]
-    clients = listed or (running if server.compute else [])
-    if not clients or (not server.compute and any(client.compute for client in clients)):
+    worked = server.compute or server.encoder or server.decoder
+    clients = listed or (running if worked else [])
+    if not clients or (not worked and any(client.compute for client in clients)):
         return
     for client, part in zip(clients, _parts(clients), strict=True):
         client.compute = (client.compute or 0) + server.compute * part
+        client.encoder = (client.encoder or 0) + (server.encoder or 0) * part
+        client.decoder = (client.decoder or 0) + (server.decoder or 0) * part
         client.compute_source = "estimate"
     server.compute = 0.0
 
@@ -56,6 +69,7 @@ def _divide_instances(card: Card, claimants: Sequence[Claimant]) -> None:
         if not claimant.processes or claimant.owner == "mps-server":
             measured = instance is not None and instance.activity is not None
             claimant.compute, claimant.compute_source = 0.0, "instance" if measured else "process"
+            claimant.encoder = claimant.decoder = 0.0
         elif instance:
             users[instance.gpu_instance].append(claimant)
     for sharers in users.values():
@@ -64,6 +78,9 @@ def _divide_instances(card: Card, claimants: Sequence[Claimant]) -> None:
             exact = len(sharers) == 1 and not shared.activity_is_estimate
             for sharer, part in zip(sharers, _parts(sharers), strict=True):
                 sharer.compute = compute * part
+                size = part * shared.gpu_instance_slices / card.mig_slices
+                sharer.encoder = shared.encoder and shared.encoder * size
+                sharer.decoder = shared.decoder and shared.decoder * size
                 sharer.compute_source = "instance" if exact else "estimate"
 
 

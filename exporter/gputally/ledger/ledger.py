@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from gputally.ledger import holds, lines, step
+from gputally.ledger import activity, holds, lines, step
 from gputally.ledger.evidence import Evidence
-from gputally.ledger.state import Account, Closed, Kind, LedgerState, Moment
+from gputally.ledger.state import Account, Closed, Kind, LedgerState, LineKey, Moment
 from gputally.model.counters import Counters, Series
 from gputally.model.snapshot import CardUsage
 
@@ -62,6 +62,17 @@ class Ledger:
         for uuid, card_state in state.cards.items():
             lines.close_lines(state, card_state, rows.get(uuid, {}))
         self._retire(end)
+
+    def last_active(self, card: CardUsage) -> list[float | None]:
+        """When each container of the latest sample's card was last active, where that is known."""
+        card_state, now = self.state.cards.get(card.gpu_uuid), self.state.moment.wall
+        known = card_state.lines if card_state else {}
+        return [
+            activity.last_active(line, card, row, now)
+            if (line := known.get(LineKey(row.uid, row.container, row.mig_uuid)))
+            else None
+            for row in card.containers
+        ]
 
     def counters(self) -> Counters:
         found: dict[Kind, list[Series]] = {kind: [] for kind in KEEP_SECONDS}
@@ -118,6 +129,7 @@ class Ledger:
                 card_state.meter_joules = None
                 for line in card_state.lines.values():
                     holds.release(state, line)
+                    line.watched_until = None
         else:
             log.warning("the clock jumped by %+.0f s; the ledger counts the time that passed", jump)
             state.began = moment.wall  # earlier timestamps can be by either clock
@@ -136,6 +148,8 @@ class Ledger:
             for line in card_state.lines.values():
                 line.confirmed_at += jump
                 line.seen_at += jump
+                line.last_active_at += jump
+                line.watched_until = line.watched_until and line.watched_until + jump
                 line.held_from += jump
                 line.held_until = None if line.held_until is None else line.held_until + jump
                 line.ends_at = None if line.ends_at is None else line.ends_at + jump

@@ -84,6 +84,8 @@ class Line(msgspec.Struct):
     seen_at: float = 0  # the last sign of life that did not rest on an open watch alone
     awaits_start: bool = False  # `held_from` stands in for a start time that is yet to come
     correction: float = 0  # GPU-seconds, for a share that changed since the last step
+    last_active_at: float = 0
+    watched_until: float | None = None  # its activity was last known then
 
 
 class CardState(msgspec.Struct):

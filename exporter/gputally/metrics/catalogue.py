@@ -35,6 +35,7 @@ class Group(NamedTuple):
     labels: tuple[str, ...]
     subjects: Callable[[Snapshot], Iterable[tuple[Labels, Any]]]  # each with its labels but `node`
     metrics: tuple[Metric, ...]
+    prefix: str = PREFIX
 
 
 def _gauge(name: str, help_text: str, value: str | Callable[[Any], float | None]) -> Metric:
@@ -61,9 +62,10 @@ def _containers(snapshot: Snapshot) -> Iterator[tuple[Labels, ContainerUsage]]:
 
 
 def _described(snapshot: Snapshot) -> Iterable[tuple[Labels, Labels]]:
-    """A container that has ended is described for as long as its counters are served."""
+    """A container that has ended is described for as long as its counters or peak are served."""
     ended = sorted(snapshot.counters.containers, key=attrgetter("since"))
-    pairs = [(series.labels, series.info) for series in ended]
+    pairs = [(past.labels, past.info) for past in snapshot.past_peaks]
+    pairs += ((series.labels, series.info) for series in ended)
     pairs += ((labels, info_labels(container)) for labels, container in _containers(snapshot))
     return {tuple(labels.values()): (labels, info) for labels, info in pairs}.values()
 
@@ -99,6 +101,21 @@ CONTAINERS = Group(
             "compute_limit_ratio",
         ),
         _gauge(
+            "container_encoder_ratio",
+            "Share of the card's video encoders' time that the container took. Absent if unknown.",
+            "encoder_ratio",
+        ),
+        _gauge(
+            "container_decoder_ratio",
+            "Share of the card's video decoders' time that the container took. Absent if unknown.",
+            "decoder_ratio",
+        ),
+        _gauge(
+            "container_last_active_timestamp_seconds",
+            "When it last used any engine, or else when watching it began. Absent while unknown.",
+            "last_active_at",
+        ),
+        _gauge(
             "container_processes",
             "Processes that the container has on this device.",
             lambda container: None if container.processes is None else len(container.processes),
@@ -112,6 +129,22 @@ CONTAINERS = Group(
             "container_hami_memory_used_bytes",
             "HAMi's own count of the container's memory, on which its limit acts.",
             "hami_memory_used_bytes",
+        ),
+    ),
+)
+
+PEAKS = Group(
+    "Peaks",
+    _CONTAINER,
+    lambda snapshot: (
+        *_containers(snapshot),
+        *((past.labels, past) for past in snapshot.past_peaks),
+    ),
+    (
+        _gauge(
+            "container_memory_peak_bytes",
+            "The most GPU memory seen in the last 2 minutes. It outlasts the container by as long.",
+            "memory_peak_bytes",
         ),
     ),
 )
@@ -186,6 +219,11 @@ CARDS = Group(
             "gpu_memory_used_bytes",
             "Memory in use, without the driver's reserve, as nvidia-smi shows it.",
             "usage.memory_used_bytes",
+        ),
+        _gauge(
+            "gpu_memory_peak_bytes",
+            "The most memory seen in use in the last 2 minutes.",
+            "usage.memory_peak_bytes",
         ),
         Metric(
             "gpu_other_memory_bytes",
@@ -289,6 +327,11 @@ AGENT = Group(
             "taken_at",
         ),
         _gauge(
+            "sample_duration_seconds",
+            "How long the latest sample took, from asking the driver to the finished figures.",
+            "sample_seconds",
+        ),
+        _gauge(
             "ledger_saving",
             "1 while the ledger's checkpoint can be written, else 0.",
             lambda snapshot: not snapshot.counters.problem,
@@ -305,6 +348,23 @@ AGENT = Group(
             ("version", "python_version"),
         ),
     ),
+)
+
+OWN_PROCESSES = Group(
+    "The agent's processes",
+    ("node", "process"),
+    lambda snapshot: (({"process": own.process}, own) for own in snapshot.own_processes),
+    (
+        _gauge(
+            "cpu_seconds_total", "CPU time of the process, which is agent or nvml.", "cpu_seconds"
+        )._replace(type="counter"),
+        _gauge("resident_memory_bytes", "Its resident memory.", "resident_memory_bytes"),
+        _gauge("virtual_memory_bytes", "Its virtual memory.", "virtual_memory_bytes"),
+        _gauge("open_fds", "Its open file descriptors.", "open_fds"),
+        _gauge("max_fds", "The most file descriptors that it may open.", "max_fds"),
+        _gauge("start_time_seconds", "When it started, in Unix seconds.", "started_at"),
+    ),
+    prefix="process_",
 )
 
 _USAGE_HELP = {
@@ -348,6 +408,7 @@ _CARD_COUNTERS = (
 
 GROUPS = (
     CONTAINERS,
+    PEAKS,
     IDENTITIES,
     TENANTS,
     CARDS,
@@ -356,4 +417,5 @@ GROUPS = (
     _ledger_group("tenant", ("node", *TENANT_LABELS), _usage_counters("tenant")),
     _ledger_group("card", (*_CARD, "model"), _CARD_COUNTERS),
     AGENT,
+    OWN_PROCESSES,
 )

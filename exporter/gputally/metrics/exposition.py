@@ -6,7 +6,7 @@ quarter of the agent's CPU time. Here a subject's labels are written once for al
 
 from collections.abc import Iterator, Sequence
 
-from gputally.metrics.catalogue import GROUPS, PREFIX, Labels
+from gputally.metrics.catalogue import GROUPS, Labels
 from gputally.model.snapshot import Snapshot
 
 # With honor_labels, an empty label keeps the scraper from filling in the agent's own pod.
@@ -25,7 +25,7 @@ def _lines(snapshots: Sequence[Snapshot]) -> Iterator[str]:
             for labels, subject in group.subjects(snapshot)
         ]
         for metric in group.metrics:
-            name = PREFIX + metric.name
+            name = group.prefix + metric.name
             series = [
                 f"{name}{{{labels}{',' + _written(more) if more else ''}}} {+value}\n"  # +True is 1
                 for labels, subject in subjects

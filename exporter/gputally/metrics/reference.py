@@ -1,6 +1,6 @@
 """Writes docs/metrics.md from the catalogue: python -m gputally.metrics.reference"""
 
-from gputally.metrics.catalogue import GROUPS, PREFIX
+from gputally.metrics.catalogue import GROUPS
 
 _INTRODUCTION = """\
 # Metrics
@@ -27,7 +27,8 @@ def markdown() -> str:
         lines += [f"## {group.title}", "", f"Labels: {_code(group.labels)}.", ""]
         lines += ["| Metric | Type | More labels | Meaning |", "|---|---|---|---|"]
         lines += (
-            f"| `{PREFIX}{metric.name}` | {metric.type} | {_code(metric.labels)} | {metric.help} |"
+            f"| `{group.prefix}{metric.name}` | {metric.type} "
+            f"| {_code(metric.labels)} | {metric.help} |"
             for metric in group.metrics
         )
         lines.append("")

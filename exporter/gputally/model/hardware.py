@@ -13,6 +13,14 @@ class Device(NamedTuple):
     mig_uuid: str = ""
 
 
+class Engines(NamedTuple):
+    """The share of the time in which each kind of engine was busy."""
+
+    compute: float | None = None
+    encoder: float | None = None
+    decoder: float | None = None
+
+
 class GpuProcess(Record, frozen=True):
     """One process on one device."""
 
@@ -22,6 +30,8 @@ class GpuProcess(Record, frozen=True):
     mig_uuid: str = ""
     mps_client: bool = False
     graphics: bool = False
+    encoder: float | None = None
+    decoder: float | None = None
 
 
 class Instance(Record, frozen=True):
@@ -38,6 +48,8 @@ class Instance(Record, frozen=True):
     activity: float | None = None
     start: int | None = None  # the first memory slice; only a privileged reader gets it
     activity_is_estimate: bool = False
+    encoder: float | None = None
+    decoder: float | None = None
 
 
 class MigProfile(Record, frozen=True):

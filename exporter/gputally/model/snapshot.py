@@ -101,6 +101,7 @@ class CardUsage(Record, frozen=True):
     unexplained_ratio: float = 0  # used by processes whose pod is not known
     max_idle_ratio: float = 1  # no more of the card is known to be neither held nor busy
     mig_profiles: tuple[MigProfile, ...] = ()  # empty where the driver does not tell
+    memory_peak_bytes: int | None = None
 
 
 class TenantUsage(Record, frozen=True):
@@ -121,6 +122,24 @@ class SourceStatus(Record, frozen=True):
     code: str = ""  # the kind of problem, where it has a name
 
 
+class PastPeak(Record, frozen=True):
+    """The peak of a container that is no longer on its device."""
+
+    labels: dict[str, str]
+    info: dict[str, str]
+    memory_peak_bytes: int
+
+
+class OwnProcess(Record, frozen=True):
+    process: str  # "agent" or "nvml"
+    cpu_seconds: float
+    resident_memory_bytes: int
+    virtual_memory_bytes: int
+    open_fds: int
+    max_fds: int | None
+    started_at: float
+
+
 class Snapshot(Record, frozen=True):
     node: str
     taken_at: float | None = None  # Unix seconds; None before the first sample
@@ -131,6 +150,9 @@ class Snapshot(Record, frozen=True):
     tenants: tuple[TenantUsage, ...] = ()
     counters: Counters = Counters()
     problems: tuple[Problem, ...] = ()
+    past_peaks: tuple[PastPeak, ...] = ()
+    sample_seconds: float | None = None
+    own_processes: tuple[OwnProcess, ...] = ()
 
 
 class SnapshotReply(Record, frozen=True):

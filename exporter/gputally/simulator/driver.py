@@ -73,7 +73,7 @@ class SimulatedNvml:
         self._state = DriverState()
         self._device_file: int | None = None
         self._xids_seen: dict[int, int] = {}
-        self._gpm_samples: dict[int, tuple[float, float]] = {}  # time, activity
+        self._gpm_samples: dict[int, tuple[float, dict[int, float]]] = {}  # time, activity
         self.calls: Counter[str] = Counter()
         self._reload()
 
@@ -240,16 +240,21 @@ class SimulatedNvml:
     def DeviceGetProcessUtilization(self, handle: Any, buffer: Any, count: Any, since: Any) -> None:
         card = self._device(handle)[0]
         _require(not card.mig_enabled, NOT_SUPPORTED)
-        busy: Counter[int] = Counter()
+        busy: dict[int, list[int]] = {}
         for process in card.processes:
-            busy[(process.credited_to or process.pid) + self._state.row_pid_offset] += process.busy
+            pid = (process.credited_to or process.pid) + self._state.row_pid_offset
+            own = process.busy, 0, process.encoder, process.decoder  # the second is for memory
+            busy[pid] = [
+                min(100, sum(pair)) for pair in zip(busy.get(pid, [0] * 4), own, strict=True)
+            ]
         now = int(time.time() * 1e6)
-        samples = [(pid, now, min(percent, 100)) for pid, percent in busy.items() if percent]
+        samples = [(pid, now, *percents) for pid, percents in busy.items() if any(percents)]
         if self._state.junk_utilization:
             for pid in busy:
-                samples += (0, now, 50), (pid, now, 4_000_000), (pid, _number(since), 99)
+                junk = (0, now, 50), (pid, now, 4_000_000), (pid, _number(since), 99)
+                samples += ((*row, 0, 0, 0) for row in junk)
         _require(samples, NOT_FOUND)
-        _write_rows([struct.pack("=I4xQI12x", *sample) for sample in samples], buffer, count)
+        _write_rows([struct.pack("=I4xQIIII", *sample) for sample in samples], buffer, count)
 
     def DeviceGetMigMode(self, handle: Any, current: Any, pending: Any) -> None:
         card = self._card(handle)
@@ -316,7 +321,7 @@ class SimulatedNvml:
 
     def GpmSampleAlloc(self, out: Any) -> None:
         number = max(self._gpm_samples, default=0) + 1
-        self._gpm_samples[number] = 0, 0
+        self._gpm_samples[number] = 0, {}
         _set(out, number)
 
     def GpmSampleFree(self, sample: Any) -> None:
@@ -325,8 +330,13 @@ class SimulatedNvml:
     def GpmMigSampleGet(self, handle: Any, number: int, sample: Any) -> None:
         card = self._card(handle)
         _require(card.gpm, NOT_SUPPORTED)
-        activity = card.activity(self._gpu_instance(card, number))
-        self._gpm_samples[_number(sample)] = time.monotonic(), activity
+        instance = self._gpu_instance(card, number)
+        # Graphics, and one decoder. Neither an A100 nor an H100 has an encoder.
+        decoder = min(100, sum(process.decoder for process in card.on(instance))) / 100
+        self._gpm_samples[_number(sample)] = (
+            time.monotonic(),
+            {1: card.activity(instance), 30: decoder},
+        )
 
     def GpmMetricsGet(self, reference: Any) -> None:
         query = reference._obj
@@ -334,8 +344,9 @@ class SimulatedNvml:
         earlier, _ = self._gpm_samples[_number(query.sample1)]
         later, activity = self._gpm_samples[_number(query.sample2)]
         for metric in query.metrics[: query.numMetrics]:
-            metric.nvmlReturn = 0 if metric.metricId == 1 else NOT_SUPPORTED
-            metric.value = activity * 100 if earlier and later - earlier > 0.1 else float("nan")
+            metric.nvmlReturn = 0 if metric.metricId in activity else NOT_SUPPORTED
+            percent = activity.get(metric.metricId, 0) * 100
+            metric.value = percent if earlier and later - earlier > 0.1 else float("nan")
 
     def EventSetCreate(self, out: Any) -> None:
         _set(out, 1)

@@ -18,6 +18,8 @@ class SimProcess(msgspec.Struct):
     lists: tuple[str, ...] = ("Compute",)  # also "Graphics" and "MPSCompute"
     credited_to: int = 0  # under MPS, the server's PID
     visible: bool = True  # False outside the reader's PID namespace, where no list has it
+    encoder: int = 0  # percent, as `busy` is
+    decoder: int = 0
 
 
 class SimInstance(msgspec.Struct):

@@ -32,8 +32,8 @@ class ProcessTable:
         own_pods = {"", *(uid for uid, _ in own[1])}
         return not (first == own or (first[1] and first[1][-1][0] in own_pods))
 
-    def identify(self, pids: Iterable[int]) -> dict[int, Process]:
-        """Those of `pids` that can be identified. The others are forgotten."""
+    def identify(self, pids: Iterable[int], keep_others: bool = False) -> dict[int, Process]:
+        """Those of `pids` that can be identified. All others are forgotten, unless kept."""
         known = {}
         for pid in pids:
             cached = self._known.get(pid)
@@ -47,7 +47,7 @@ class ProcessTable:
                     known[pid] = cached  # it ended since the driver listed it
             except OSError:
                 continue
-        self._known = known
+        self._known = self._known | known if keep_others else known
         return {pid: process for pid, (_, process) in known.items()}
 
     def _read(self, pid: int) -> Process:

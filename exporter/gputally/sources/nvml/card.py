@@ -1,19 +1,21 @@
 """One card's readings. Static facts are read once, and slow ones seldom."""
 
 import time
+from collections.abc import Mapping
 from typing import Any
 
 import pynvml
 from msgspec.structs import replace
 
-from gputally.model.hardware import Card, GpuProcess, Instance, MigProfile
+from gputally.model.hardware import Card, Engines, GpuProcess, Instance, MigProfile
 from gputally.model.problems import Problem
 from gputally.sources.nvml import faults
 from gputally.sources.nvml.calls import UNSUPPORTED, OptionalCalls
 from gputally.sources.nvml.crosscheck import BUSY, CrossCheck
 from gputally.sources.nvml.geometry import read_profiles
+from gputally.sources.nvml.jumps import Jumps
 from gputally.sources.nvml.mig import MigReader
-from gputally.sources.nvml.processes import ProcessCalls
+from gputally.sources.nvml.processes import Listed, ListKey, ProcessCalls
 
 THROTTLE_REASONS = {
     "app-clocks": 0x2,
@@ -28,6 +30,7 @@ THROTTLE_REASONS = {
 _SLOW_SECONDS = 4.5  # just under the default interval, so that by default nothing is reused
 # The driver samples as seldom as once a second, and a window without a sample reads as idle.
 _MIN_WINDOW_SECONDS = 1.2
+_IDLE = Engines(0.0, 0.0, 0.0)
 
 
 class CardReader:
@@ -43,6 +46,8 @@ class CardReader:
         self._profiles: tuple[MigProfile, ...] = ()
         self._profiles_asked_in: bool | None = None  # the MIG mode at that time
         self._check = CrossCheck()
+        self._jumps = Jumps()
+        self._last: Card | None = None
         self._utilization_read_at = time.time()
         self._slow_read_at = -_SLOW_SECONDS
         self._temperature: int | None = None
@@ -53,6 +58,7 @@ class CardReader:
 
         With `audit`, it also makes sure of what is too dear to ask of every card each time.
         """
+        self._last = None  # a card that fails is not looked at until it has answered again
         instances = self._instances(audit)
         self._read_slow_facts()
         ask, handle, mig = self._calls.ask, self.handle, self._mig
@@ -63,11 +69,9 @@ class CardReader:
         if not processes and not self._check.silence_is_idle:
             processes = None
         memory = self._calls.memory(handle)
-        if memory and any((process.memory or 0) > memory.total for process in processes or ()):
-            processes = tuple(_believable(process, memory.total) for process in processes or ())
         milliwatts = ask(pynvml.nvmlDeviceGetPowerUsage, handle)
         millijoules = ask(pynvml.nvmlDeviceGetTotalEnergyConsumption, handle)
-        return Card(
+        card = Card(
             index=self._index,
             uuid=self._uuid,
             model=self._model,
@@ -83,9 +87,55 @@ class CardReader:
             energy_joules=millijoules / 1000 if _within(millijoules, 2**60) else None,
             temperature_celsius=self._temperature,
             throttled=self._throttled,
-            processes=processes,
+            processes=_believable(processes, memory.total if memory else None),
             fault=fault,
             partly_hidden=mig is not None and not mig.sees_everything,
+        )
+        self._listed(card)
+        return card
+
+    def has_jumped(self) -> bool:
+        """Whether memory has risen enough, since the processes were listed, to list them again."""
+        if (last := self._last) is None or last.processes is None:
+            return False
+        if self._mig and last.memory_used is None:  # the whole card's figure needs more privilege
+            return self._jumps.has_jumped(self._mig.memory_used())
+        memory = self._calls.memory(self.handle)
+        return bool(memory) and self._jumps.has_jumped({"": memory.used})
+
+    def look(self) -> Card | None:
+        """The card's memory and processes now, with nothing of its activity."""
+        if self._last is None:
+            return None
+        instances: tuple[Instance, ...] = ()
+        if mig := self._mig:
+            used = mig.memory_used()
+            instances = tuple(
+                replace(instance, memory_used=used.get(instance.uuid))
+                for instance in self._last.layout().instances
+            )
+            processes = mig.processes(instances)
+        else:
+            processes = _as_processes(self._lists.running(self.handle), {}, Engines())
+        memory = self._calls.memory(self.handle)
+        card = replace(
+            self._last.layout(),
+            instances=instances,
+            up=True,
+            memory_used=memory.used if memory else None,
+            processes=_believable(processes, self._last.memory_total),
+            partly_hidden=self._last.partly_hidden,
+        )
+        self._listed(card)
+        return card
+
+    def _listed(self, card: Card) -> None:
+        self._last = card
+        used = {instance.uuid: instance.memory_used or 0 for instance in card.instances}
+        sizes = (instance.memory_total for instance in card.instances)
+        self._jumps.listed(
+            used if card.memory_used is None else {"": card.memory_used},
+            min(sizes, default=card.memory_total or 0),
         )
 
     def _instances(self, audit: bool) -> tuple[Instance, ...]:
@@ -154,16 +204,33 @@ class CardReader:
         rows = None
         if listed or busy >= BUSY:
             rows = self._calls.ask(self._lists.utilization, self.handle, int(since * 1e6))
-        self._check.feed(time.monotonic(), busy, {key[0] for key in listed}, rows)
-        silent = 0.0 if self._check.silence_is_idle else None
-        return tuple(
-            GpuProcess(pid, memory, None if rows is None else rows.get(pid, silent), "", *kinds)
-            for (pid, *_), (memory, *kinds) in listed.items()
+        compute = None if rows is None else {pid: row.compute or 0 for pid, row in rows.items()}
+        self._check.feed(time.monotonic(), busy, {key[0] for key in listed}, compute)
+        silent = _IDLE if rows is not None and self._check.silence_is_idle else Engines()
+        return _as_processes(listed, rows or {}, silent)
+
+
+def _as_processes(
+    listed: Mapping[ListKey, Listed], rows: Mapping[int, Engines], silent: Engines
+) -> tuple[GpuProcess, ...]:
+    processes = []
+    for key, (memory, mps_client, graphics) in listed.items():
+        compute, encoder, decoder = rows.get(key[0], silent)
+        processes.append(
+            GpuProcess(key[0], memory, compute, "", mps_client, graphics, encoder, decoder)
         )
+    return tuple(processes)
 
 
-def _believable(process: GpuProcess, total: int) -> GpuProcess:
-    return process if (process.memory or 0) <= total else replace(process, memory=None)
+def _believable(
+    processes: tuple[GpuProcess, ...] | None, total: int | None
+) -> tuple[GpuProcess, ...] | None:
+    if not total or all((process.memory or 0) <= total for process in processes or ()):
+        return processes
+    return tuple(
+        process if (process.memory or 0) <= total else replace(process, memory=None)
+        for process in processes or ()
+    )
 
 
 def _within(value: Any, limit: int) -> bool:

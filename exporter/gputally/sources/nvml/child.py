@@ -5,22 +5,26 @@ import os
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
 
+from gputally.model.hardware import Card
 from gputally.sources.nvml import faults
-from gputally.sources.nvml.protocol import HEARTBEAT, LENGTH, Reply, decode
+from gputally.sources.nvml.protocol import LENGTH, Reply, decode
 
 
 class Child:
-    def __init__(self, library: str, host_root: Path) -> None:
+    def __init__(self, library: str, host_root: Path, on_spike: Callable[[Card], None]) -> None:
+        self._on_spike = on_spike
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "gputally.sources.nvml.worker", library, str(host_root)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,
         )
+        self.pid = self._process.pid
         assert self._process.stdin
         assert self._process.stdout
         self._requests, self._replies = self._process.stdin, self._process.stdout
@@ -68,17 +72,27 @@ class Child:
         if not chunk:
             self._hang_up()
             return
-        self._longest_silence, self._heard_at = self.longest_silence(), time.monotonic()
+        if self._reply and not self._reply.done():
+            self._longest_silence, self._heard_at = self.longest_silence(), time.monotonic()
         self._received += chunk
-        while self._received.startswith(HEARTBEAT):
-            del self._received[: len(HEARTBEAT)]
-        size = len(self._received) - LENGTH.size
-        if size >= 0 and size >= LENGTH.unpack_from(self._received)[0]:
-            try:
-                self._resolve(decode(self._received[LENGTH.size :]))
-            except msgspec.DecodeError:
-                self._resolve(_CRASHED)
-            self._received.clear()
+        while len(self._received) >= LENGTH.size:
+            end = LENGTH.size + LENGTH.unpack_from(self._received)[0]
+            if len(self._received) < end:
+                return
+            body = self._received[LENGTH.size : end]
+            del self._received[:end]
+            if body:  # a heartbeat has none
+                self._take(body)
+
+    def _take(self, body: bytearray) -> None:
+        try:
+            reply = decode(body)
+        except msgspec.DecodeError:
+            reply = _CRASHED
+        if reply.spike:
+            self._on_spike(reply.spike)
+        else:
+            self._resolve(reply)
 
     def _resolve(self, reply: Reply) -> None:
         if self._reply and not self._reply.done():

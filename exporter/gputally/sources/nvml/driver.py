@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -35,6 +36,11 @@ class Driver:
         self.released = False
         self.has_answered = False
         self.fault: Problem | None = None  # why there is no reading
+        self.on_spike: Callable[[Card], None] | None = None  # given a look between two readings
+
+    @property
+    def pid(self) -> int | None:
+        return self._child.pid if self._child else None
 
     @property
     def library_is_stale(self) -> bool:
@@ -83,6 +89,10 @@ class Driver:
                 return
             await asyncio.sleep(0.01)
 
+    def _spiked(self, card: Card) -> None:
+        if self.on_spike and self.health.up:
+            self.on_spike(card)
+
     def _count_dying(self) -> int:
         self._dying = [child for child in self._dying if not child.has_exited()]
         return len(self._dying)
@@ -96,7 +106,7 @@ class Driver:
             self._fail(faults.STUCK)
             return None
         try:
-            child = self._child = self._child or Child(self._library, self._host_root)
+            child = self._child = self._child or Child(self._library, self._host_root, self._spiked)
         except OSError as error:
             self._fail(faults.detailed(faults.NO_READER, error))
             return None

@@ -6,7 +6,7 @@ import pynvml
 from msgspec.structs import replace
 
 from gputally.model import MIB
-from gputally.model.hardware import GpuProcess, Instance
+from gputally.model.hardware import Engines, GpuProcess, Instance
 from gputally.sources.nvml.calls import OptionalCalls
 from gputally.sources.nvml.gpm import ActivityMeter, GpuInstanceKey
 from gputally.sources.nvml.processes import ProcessCalls
@@ -84,14 +84,22 @@ class MigReader:
         for instance, _ in found:
             keys.setdefault(instance.gpu_instance, (instance.gpu_instance, instance.uuid))
         activity = self._meter.read(set(keys.values()))
-        return tuple(
-            replace(
-                instance,
-                memory_used=memory.used if memory else None,
-                activity=activity.get(instance.gpu_instance),
+        measured = []
+        for instance, memory in found:
+            compute, encoder, decoder = activity.get(instance.gpu_instance) or Engines()
+            used = memory.used if memory else None
+            measured.append(
+                replace(
+                    instance, memory_used=used, activity=compute, encoder=encoder, decoder=decoder
+                )
             )
-            for instance, memory in found
-        )
+        return tuple(measured)
+
+    def memory_used(self) -> dict[str, int]:
+        """By the UUID of each instance that was found before, and still answers."""
+        slots = self._slots.values()
+        readings = ((slot.instance.uuid, self._calls.memory(slot.handle)) for slot in slots)
+        return {uuid: memory.used for uuid, memory in readings if memory}
 
     def processes(self, instances: tuple[Instance, ...]) -> tuple[GpuProcess, ...] | None:
         """From the card's own lists, or from each instance's where those need more privilege."""

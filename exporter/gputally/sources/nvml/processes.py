@@ -6,12 +6,13 @@ will do, and never retry a short buffer.
 
 import ctypes
 import struct
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import pynvml
 
+from gputally.model.hardware import Engines
 from gputally.sources.nvml.calls import UNSUPPORTED
 
 MAX_ROWS = 2**16
@@ -36,6 +37,11 @@ ListKey = tuple[int, ...]
 
 def _function(name: str) -> Callable[..., int] | None:
     return getattr(pynvml.nvmlLib, name, None)
+
+
+def _mean(earlier: Engines, count: int, new: Engines) -> Engines:
+    pairs = zip(earlier, new, strict=True)
+    return Engines(*(((old or 0) * count + (now or 0)) / (count + 1) for old, now in pairs))
 
 
 class ProcessCalls:
@@ -75,7 +81,7 @@ class ProcessCalls:
                 merged[key] = Listed(before.memory or known, kind == "MPSCompute", graphics)
         return merged
 
-    def utilization(self, handle: Any, since_microseconds: int) -> dict[int, float]:
+    def utilization(self, handle: Any, since_microseconds: int) -> dict[int, Engines]:
         """Each busy process's share of the time since then. An idle process has no entry."""
         function = _function("nvmlDeviceGetProcessUtilization")
         if function is None:
@@ -87,11 +93,16 @@ class ProcessCalls:
             if error.value == pynvml.NVML_ERROR_NOT_FOUND:
                 return {}
             raise
-        percents = defaultdict(list)
+        found: dict[int, Engines] = {}
+        repeats: Counter[int] = Counter()
         for pid, timestamp, sm, memory, encoder, decoder in rows:
             if pid and timestamp > since_microseconds and max(sm, memory, encoder, decoder) <= 100:
-                percents[pid].append(sm)
-        return {pid: sum(rows) / len(rows) / 100 for pid, rows in percents.items()}
+                engines = Engines(sm / 100, encoder / 100, decoder / 100)
+                if pid in found:  # some drivers may give several rows, which are averaged
+                    repeats[pid] += 1
+                    engines = _mean(found[pid], repeats[pid], engines)
+                found[pid] = engines
+        return found
 
     def _rows(
         self,

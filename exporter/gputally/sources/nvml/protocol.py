@@ -5,7 +5,7 @@ import struct
 import msgspec
 
 from gputally.model import Record
-from gputally.model.hardware import Reading
+from gputally.model.hardware import Card, Reading
 from gputally.model.problems import Problem
 
 LENGTH = struct.Struct("!I")
@@ -13,10 +13,11 @@ HEARTBEAT = LENGTH.pack(0)  # an empty frame: calls return, and the reply is yet
 
 
 class Reply(Record, frozen=True):
-    """A reading, or the fault after which the child exits."""
+    """A reading, the fault after which the child exits, or a spike, which nothing asked for."""
 
     reading: Reading | None = None
     fault: Problem | None = None
+    spike: Card | None = None
 
 
 decode = msgspec.msgpack.Decoder(Reply).decode

@@ -1,16 +1,20 @@
-"""The child process. For each byte on its input it writes heartbeats, and then one reply."""
+"""The child process. For each byte on its input it writes heartbeats, and then one reply.
+
+In between it watches the cards' memory, and writes a spike whenever that jumps.
+"""
 
 import contextlib
 import ctypes
 import os
+import select
 import signal
 import sys
 import time
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import pynvml
 from msgspec.structs import replace
@@ -19,6 +23,7 @@ from gputally.model.hardware import Card, Reading
 from gputally.sources.nvml import faults, library
 from gputally.sources.nvml.calls import OptionalCalls, describe
 from gputally.sources.nvml.card import CardReader
+from gputally.sources.nvml.jumps import LOOK_SECONDS
 from gputally.sources.nvml.processes import ProcessCalls
 from gputally.sources.nvml.protocol import HEARTBEAT, Reply, frame
 
@@ -26,6 +31,9 @@ _SET_PARENT_DEATH_SIGNAL = 1
 _MAX_CARDS = 64
 _MAX_EVENTS_PER_SAMPLE = 1000
 _HEARTBEAT_SECONDS = 0.1
+_REST_PER_LOOK = 10  # times as long as it took, so that a slow driver is left to the jobs
+
+T = TypeVar("T")
 
 
 class Session:
@@ -49,6 +57,9 @@ class Session:
             self._version,
             tuple(replace(card, xids=dict(xids[card.index])) for card in cards),
         )
+
+    def jumped(self) -> list[CardReader]:
+        return [reader for reader in self._readers.values() if _unless_failing(reader.has_jumped)]
 
     def _read_card(self, index: int, audit: bool) -> Card:
         try:
@@ -78,6 +89,13 @@ class Session:
                 yield pynvml.nvmlEventSetWait_v2(self._events, 0)
 
 
+def _unless_failing(look: Callable[[], T]) -> T | None:
+    try:
+        return look()
+    except pynvml.NVMLError:  # the next reading tells why
+        return None
+
+
 def _address(handle: Any) -> int | None:
     return ctypes.cast(handle, ctypes.c_void_p).value
 
@@ -101,14 +119,38 @@ class _Heart:
 
 def _replies(choice: str, host_root: Path, heart: _Heart) -> Iterator[Reply]:
     try:
+        if not _is_asked(heart):
+            return
         pynvml.nvmlLib = library.Watched(library.load(choice, host_root), heart.beat)
         session = Session()
         while True:
             yield Reply(session.read())
+            yield from _spikes_until_asked(session, heart)
+            if not _is_asked(heart):
+                return
     except library.LibraryError as error:
         yield Reply(fault=faults.detailed(faults.NO_LIBRARY, error))
     except pynvml.NVMLError as error:
         yield Reply(fault=describe(error))
+
+
+def _is_asked(heart: _Heart) -> bool:
+    """Wait for a request. False once the parent has hung up."""
+    asked = bool(os.read(0, 1))
+    heart.rest()
+    return asked
+
+
+def _spikes_until_asked(session: Session, heart: _Heart) -> Iterator[Reply]:
+    pause = LOOK_SECONDS
+    while not select.select([0], [], [], pause)[0]:
+        heart.rest()
+        began = time.monotonic()
+        jumped = session.jumped()
+        pause = max(LOOK_SECONDS, _REST_PER_LOOK * (time.monotonic() - began))
+        for reader in jumped:
+            if card := _unless_failing(reader.look):
+                yield Reply(spike=card)
 
 
 def main() -> None:
@@ -120,12 +162,7 @@ def main() -> None:
     # The library may print, so replies move off standard output.
     with os.fdopen(os.dup(1), "wb") as out:
         os.dup2(2, 1)
-        heart = _Heart(out)
-        replies = _replies(sys.argv[1], Path(sys.argv[2]), heart)
-        while os.read(0, 1):
-            heart.rest()
-            if (reply := next(replies, None)) is None:
-                return
+        for reply in _replies(sys.argv[1], Path(sys.argv[2]), _Heart(out)):
             out.write(frame(reply))
             out.flush()
 
