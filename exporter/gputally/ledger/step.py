@@ -185,6 +185,10 @@ def _pay(state: LedgerState, card_state: CardState, seconds: float) -> None:
             account = _tenant(state, payee)
             account.add("charged_seconds", paid)
             account.active_at = max(account.active_at, state.moment.wall)
+    # Idle seconds that paid for unknown ones stay spent, or a later blind step would count as idle.
+    if (spent := min(card_state.due.get("idle", 0), -card_state.due.get("unknown", 0))) > 0:
+        _owe(card_state, "idle", -spent)
+        _owe(card_state, "unknown", spent)
     card_state.due = {payee: due for payee, due in card_state.due.items() if abs(due) > _NEGLIGIBLE}
 
 
