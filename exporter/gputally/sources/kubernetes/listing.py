@@ -2,8 +2,9 @@
 
 import re
 
-# Everything up to the next brace outside a string. It stops short at a string that is not whole.
-_UP_TO_BRACE = re.compile(rb'(?:[^"{}]++|"(?:[^"\\]++|\\.)*+")*+', re.DOTALL)
+# Strings and the text between them, up to a brace. It stops short at a string that is not whole.
+# Possessive quantifiers would spare the bound, but are broken before Python 3.11.5.
+_STRINGS = re.compile(rb'[^"{}]*(?:"[^"\\]*(?:\\.[^"\\]*)*"[^"{}]*){0,100}', re.DOTALL)
 _IN_ARRAY = (b"[", b",")
 
 
@@ -22,12 +23,13 @@ class Splitter:
         items: list[bytes] = []
         buffer += chunk
         while True:
-            match = _UP_TO_BRACE.match(buffer, self._scanned)
-            at = self._scanned = match.end() if match else self._scanned
-            del match  # it would keep the buffer from being resized
+            match = _STRINGS.match(buffer, began := self._scanned)
+            at = self._scanned = match.end() if match else began
             brace = bytes(buffer[at : at + 1])
             if brace not in (b"{", b"}"):
-                return items
+                if at == began:
+                    return items
+                continue
             self._scanned += 1
             self._depth += 1 if brace == b"{" else -1
             if (brace, self._depth) == (b"{", 2) and buffer[:at].rstrip().endswith(_IN_ARRAY):
