@@ -101,6 +101,7 @@ class CardUsage(Record, frozen=True):
     unexplained_ratio: float = 0  # used by processes whose pod is not known
     max_idle_ratio: float = 1  # no more of the card is known to be neither held nor busy
     mig_profiles: tuple[MigProfile, ...] = ()  # empty where the driver does not tell
+    memory_peak_bytes: int | None = None
 
 
 class TenantUsage(Record, frozen=True):
@@ -128,6 +129,24 @@ class Culprit(Record, frozen=True):
     over_bytes: int
 
 
+class PastPeak(Record, frozen=True):
+    """The peak of a container that is no longer on its device."""
+
+    labels: dict[str, str]
+    info: dict[str, str]
+    memory_peak_bytes: int
+
+
+class OwnProcess(Record, frozen=True):
+    process: str  # "agent" or "nvml"
+    cpu_seconds: float
+    resident_memory_bytes: int
+    virtual_memory_bytes: int
+    open_fds: int
+    max_fds: int | None
+    started_at: float
+
+
 class Snapshot(Record, frozen=True):
     node: str
     taken_at: float | None = None  # Unix seconds; None before the first sample
@@ -139,6 +158,9 @@ class Snapshot(Record, frozen=True):
     counters: Counters = Counters()
     problems: tuple[Problem, ...] = ()
     culprits: tuple[Culprit, ...] = ()
+    past_peaks: tuple[PastPeak, ...] = ()
+    sample_seconds: float | None = None
+    own_processes: tuple[OwnProcess, ...] = ()
 
 
 class SnapshotReply(Record, frozen=True):

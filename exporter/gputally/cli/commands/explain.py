@@ -32,8 +32,8 @@ from gputally.cli.prometheus_options import connection, prometheus_options
     help="How far to look on either side of --at.",
 )
 @timezone_option
-@click.option("--prometheus", type=Url(), envvar="GPUTALLY_PROMETHEUS", help="For --at.")
-@click.option("--selector", default="", help="Only series that match, such as 'cluster=\"eu-1\"'.")
+@click.option("--prometheus", type=Url(), help="For --at; or Thanos, Mimir or VictoriaMetrics.")
+@click.option("--selector", default="", metavar="MATCHERS", help="Such as 'cluster=\"eu-1\"'.")
 @prometheus_options
 def command(pod: str, node: str | None, output: str | None, at: str | None, **flags: Any) -> None:
     """Show how one pod's figures and its charged share came about.
@@ -51,8 +51,7 @@ def command(pod: str, node: str | None, output: str | None, at: str | None, **fl
         namespace, name, node, Clock.named(flags["timezone"]), bool(output)
     )
     if at is None:
-        origin = click.get_current_context().get_parameter_source("prometheus")
-        if origin is click.core.ParameterSource.COMMANDLINE:
+        if flags["prometheus"]:
             raise click.UsageError("--prometheus is for looking back; add --at TIME")
         asyncio.run(explain_run.now(asked, source))
     elif flags["prometheus"]:
