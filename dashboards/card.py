@@ -8,6 +8,7 @@ from dashboards.panels import (
     Series,
     board,
     graph,
+    incident_marks,
     stat,
     table,
     variable,
@@ -46,7 +47,7 @@ def build() -> Dashboard:
         *_pods(),
         [_layout()],
         *_hardware(),
-    )
+    ).annotation(incident_marks(_card))
 
 
 def _pods() -> list[list[object]]:
@@ -73,6 +74,24 @@ def _pods() -> list[list[object]]:
                 Series(_NAME, _card.busy(POD)),
                 Series("the card's", _card.sum("gpu_compute_ratio"), is_bound=True),
                 stacked=True,
+            ),
+        ],
+        [
+            graph(
+                "Memory peaks",
+                "The most seen in the 2 minutes before, so a spike between two scrapes shows. "
+                "Peaks need not be simultaneous, and are not stacked.",
+                BYTES,
+                Series(_NAME, f"sum by ({POD}) ({_most('container_memory_peak_bytes')})"),
+                Series("the card's peak", f"max({_most('gpu_memory_peak_bytes')})"),
+                Series("the card's", _card.sum("gpu_memory_total_bytes"), is_bound=True),
+            ),
+            graph(
+                "Video engines by pod",
+                "Each pod's share of the encoders' and the decoders' time, where that is reported.",
+                RATIO,
+                Series(f"{_NAME} encoder", _card.sum("container_encoder_ratio", POD)),
+                Series(f"{_NAME} decoder", _card.sum("container_decoder_ratio", POD)),
             ),
         ],
         [
@@ -108,6 +127,11 @@ def _pods() -> list[list[object]]:
             )
         ],
     ]
+
+
+def _most(name: str) -> str:
+    """Over a whole step, so that a long range skips no peak."""
+    return f"max_over_time({_card(name)}[$__rate_interval])"
 
 
 def _layout() -> object:

@@ -10,6 +10,7 @@ from dashboards.panels import (
     bars,
     board,
     graph,
+    incident_marks,
     stat,
     table,
 )
@@ -69,7 +70,7 @@ def build() -> Dashboard:
             ),
         ],
         *_culprits(),
-    )
+    ).annotation(incident_marks(_all))
 
 
 def _headlines() -> list[object]:
@@ -84,7 +85,8 @@ def _headlines() -> list[object]:
         ),
         stat(
             "Held but idle",
-            "Cards' worth held by pods that computed for under 1% of it in the last 15 minutes.",
+            "Cards' worth held by pods that used every engine for under 1% of it in the last "
+            "15 minutes.",
             f"sum({_all.idle(POD)}) or 0 * {_all.sum('container_compute_ratio')}",
             alarm="orange",
         ),
@@ -141,18 +143,26 @@ def _culprits() -> list[list[object]]:
     return [
         [
             table(
+                "Likely culprits of memory incidents",
+                "Pods that passed their share while memory was short, however briefly, over the "
+                "chosen range. gputally incidents tells the rest.",
+                _WHERE,
+                Figure("Over by", _all.culprits(_WHERE, "$__range"), BYTES),
+            ),
+            table(
                 "Over their memory share",
-                "After an out-of-memory on a shared card, the culprit is here or is a squatter.",
+                "Pods that use more than they were given now, whether or not memory is short.",
                 _WHERE,
                 Figure("Over by", over, BYTES),
                 Figure("Used", f"{used} and {over}", BYTES),
                 Figure("Card full", f"0 * {over} + on ({DEVICE}) group_left {fullness}", RATIO),
-            )
+            ),
         ],
         [
             table(
                 "Idle holders",
-                "Pods that computed for under 1% of what they hold in the last 15 minutes. "
+                "Pods that used every engine for under 1% of what they hold in the last "
+                "15 minutes. "
                 "Unknown compute is never idle.",
                 _WHO,
                 Figure("Held", idle),

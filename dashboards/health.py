@@ -1,6 +1,6 @@
 from grafana_foundation_sdk.builders.dashboard import Dashboard
 
-from dashboards.panels import COUNT, Figure, Series, board, graph, stat, table
+from dashboards.panels import BYTES, COUNT, Figure, Series, board, graph, stat, table
 from dashboards.promql import Scope, count_of
 
 _all = Scope()
@@ -97,6 +97,7 @@ def build() -> Dashboard:
                 ),
             ),
         ],
+        *_footprint(),
         [
             table(
                 "GPU nodes without an agent",
@@ -118,3 +119,41 @@ def build() -> Dashboard:
             ),
         ],
     )
+
+
+def _footprint() -> list[list[object]]:
+    def own(name: str) -> str:
+        """Other exporters have these names too, but not this label."""
+        return f'process_{name}{{job=~"$job", instance=~"$instance", process=~"agent|nvml"}}'
+
+    by, legend = "by (node, process)", "{{node}} {{process}}"
+    return [
+        [
+            graph(
+                "CPU",
+                "Cores that each agent takes: its main process, and the one that reads the driver.",
+                "short",
+                Series(legend, f"sum {by} (rate({own('cpu_seconds_total')}[$__rate_interval]))"),
+            ),
+            graph(
+                "Memory",
+                "Resident memory. Pages that the two processes share count in both.",
+                BYTES,
+                Series(legend, f"max {by} ({own('resident_memory_bytes')})"),
+            ),
+        ],
+        [
+            graph(
+                "Open descriptors",
+                "Files and sockets. A steady rise is a leak.",
+                COUNT,
+                Series(legend, f"max {by} ({own('open_fds')})"),
+            ),
+            graph(
+                "Sample time",
+                "How long one sample took, most of it in the driver.",
+                "s",
+                Series("{{node}}", f"max by (node) ({_all('sample_duration_seconds')})"),
+            ),
+        ],
+    ]

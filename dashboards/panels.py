@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from string import ascii_uppercase
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from grafana_foundation_sdk.builders import bargauge, dashboard, prometheus
@@ -12,6 +13,8 @@ from grafana_foundation_sdk.builders import timeseries as timeseries_panel
 from grafana_foundation_sdk.models import common
 from grafana_foundation_sdk.models import dashboard as model
 from grafana_foundation_sdk.models.prometheus import PromQueryFormat
+
+from dashboards.promql import DEVICE, POD, Scope
 
 DATASOURCE = common.DataSourceRef(type_val="prometheus", uid="${datasource}")
 GPUS, BYTES, RATIO, COUNT = "short", "bytes", "percentunit", "none"
@@ -64,6 +67,23 @@ def board(
     for number, panel in enumerate(panels, 1):
         made.with_panel(panel.id(number))
     return made
+
+
+def incident_marks(scope: Scope) -> Any:
+    """A red mark on every graph, from a memory incident until a few minutes after it."""
+    expr = scope.culprits(f"{POD}, {DEVICE}", "$__rate_interval")
+    # The SDK has no fields for the formats, which the Prometheus data source reads.
+    annotation = {
+        "name": "Memory incidents",
+        "datasource": DATASOURCE,
+        "enable": True,
+        "iconColor": "red",
+        "expr": expr,
+        "step": "60s",
+        "titleFormat": "Memory was short on GPU {{gpu}} of {{node}}",
+        "textFormat": "Likely culprit: {{namespace}}/{{pod}}",
+    }
+    return SimpleNamespace(build=lambda: annotation)
 
 
 def variable(label: str, series: str, *, many: bool = True, title: str = "") -> Any:

@@ -36,10 +36,28 @@ class Scope:
         return f"sum({self.unknown(held)}) or 0 * {self.sum(held)}"
 
     def idle(self, by: str) -> str:
-        """What is held by those that computed for under 1% of it in the last 15 minutes."""
+        """What is held by those that used every engine for under 1% of it in the last 15 minutes.
+
+        An estimate is a part of a sum, all of which may be one pod's, so only 0 is idle.
+        """
         held = self.sum("container_allocated_ratio", by)
-        lately = f"sum by ({by}) (avg_over_time({self('container_compute_ratio')}[15m]))"
-        return f"(({held} > 100 * {lately}) unless on ({by}) {self.unknown()})"
+        compute, encoder, decoder = (
+            f"sum by ({by}) (avg_over_time({self(f'container_{engine}_ratio')}[15m]))"
+            for engine in ("compute", "encoder", "decoder")
+        )
+        estimated = self("container_info", 'compute_source="estimate"')
+        exceptions = (
+            self.unknown(),
+            f"({held} <= 100 * {encoder})",
+            f"({held} <= 100 * {decoder})",
+            f"({compute} > 0 and on ({by}) {estimated})",
+        )
+        unless = "".join(f" unless on ({by}) {exception}" for exception in exceptions)
+        return f"(({held} > 100 * {compute}){unless})"
+
+    def culprits(self, by: str, span: str) -> str:
+        """The most by which each passed its share, while memory was short in that span."""
+        return f"max by ({by}) (max_over_time({self('incident_over_bytes')}[{span}]))"
 
     def over_range(self, counter: str, by: str = "", per: float = 3600) -> str:
         """A ledger counter never falls, so this is its growth, with no extrapolation."""

@@ -1,7 +1,18 @@
 from grafana_foundation_sdk.builders.dashboard import Dashboard, TextBoxVariable
 from grafana_foundation_sdk.models.dashboard import VariableOption
 
-from dashboards.panels import BYTES, GPUS, Figure, Series, board, graph, stat, table, variable
+from dashboards.panels import (
+    BYTES,
+    GPUS,
+    Figure,
+    Series,
+    board,
+    graph,
+    incident_marks,
+    stat,
+    table,
+    variable,
+)
 from dashboards.promql import DEVICE, POD, Scope
 
 _own = Scope('tenant=~"$tenant"')
@@ -45,7 +56,7 @@ def build() -> Dashboard:
         [_workloads()],
         [_pods()],
         [_hours()],
-    )
+    ).annotation(incident_marks(_own))
 
 
 def _totals() -> list[object]:

@@ -21,6 +21,25 @@ groups:
           )
           unless on (uid)
           (gputally_container_unallocated unless gputally_container_compute_ratio)
+      # The busier of its video engines, where they are reported.
+      - record: pod:gputally_container_video_ratio:max
+        expr: |
+          sum without (container, gpu, gpu_uuid, mig_uuid, mig_profile, sharing) (
+            gputally_container_decoder_ratio > gputally_container_encoder_ratio
+            or gputally_container_encoder_ratio
+            or gputally_container_decoder_ratio
+          )
+      # Always 1, and exactly one for each pod, so that no alert is lost or broken by the join.
+      - record: pod:gputally_container_info:owner
+        expr: |
+          topk by (node, uid) (1, group by (node, uid, workload, user) (gputally_container_info))
+          or on (node, uid)
+          group by (node, uid) (
+            gputally_container_unallocated
+            or gputally_container_allocated_ratio
+            or gputally_container_memory_used_bytes
+            or gputally_container_processes
+          )
       - record: gpu:gputally_gpu_memory_used:ratio
         expr: gputally_gpu_memory_used_bytes / gputally_gpu_memory_total_bytes
       - record: mig:gputally_mig_memory_used:ratio
@@ -33,6 +52,7 @@ groups:
             - pod_device:gputally_container_memory_allocated_bytes:sum
             > 256 * 2^20
           )
+          * on (node, uid) group_left (workload, user) pod:gputally_container_info:owner
           and on (node, gpu_uuid, mig_uuid)
           (gpu:gputally_gpu_memory_used:ratio > 0.9 or mig:gputally_mig_memory_used:ratio > 0.9)
         for: 1m
@@ -44,6 +64,56 @@ groups:
             It uses {{ $value | humanize1024 }}B more than it was given on GPU {{ $labels.gpu }} of
             {{ $labels.node }}, so its neighbours may run out of memory.
           runbook: docs/alerts.md#gputallypodovermemoryshare
+
+      - alert: GputallyPodSqueezesNeighbour
+        # The second half is the most that any pod there has yet to take, against what is free.
+        expr: |
+          (
+            pod_device:gputally_container_memory_used_bytes:sum
+            - pod_device:gputally_container_memory_allocated_bytes:sum
+            > 256 * 2^20
+          )
+          * on (node, uid) group_left (workload, user) pod:gputally_container_info:owner
+          and on (job, instance, node, gpu_uuid, mig_uuid) (
+            max by (job, instance, node, gpu_uuid, mig_uuid) (
+              pod_device:gputally_container_memory_allocated_bytes:sum
+              - pod_device:gputally_container_memory_used_bytes:sum
+            )
+            > max by (job, instance, node, gpu_uuid, mig_uuid) (
+              gputally_gpu_memory_total_bytes - gputally_gpu_memory_used_bytes
+              or gputally_mig_memory_total_bytes - gputally_mig_memory_used_bytes
+            )
+          )
+          unless on (node, gpu_uuid, mig_uuid)
+          (gpu:gputally_gpu_memory_used:ratio > 0.9 or mig:gputally_mig_memory_used:ratio > 0.9)
+        for: 1m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.pod }} leaves a neighbour less GPU memory than its share"
+          description: >-
+            It uses {{ $value | humanize1024 }}B more than it was given on GPU {{ $labels.gpu }} of
+            {{ $labels.node }}, and what is free is less than the rest of a neighbour's share.
+          runbook: docs/alerts.md#gputallypodsqueezesneighbour
+
+      - alert: GputallyMemorySpike
+        # What lasts is for the two alerts above.
+        expr: |
+          max_over_time(gputally_incident_over_bytes[5m]) > 256 * 2^20
+          unless on (node, gpu_uuid, uid) (
+            ALERTS{alertname=~"GputallyPod(OverMemoryShare|SqueezesNeighbour)"}
+            or last_over_time(
+              ALERTS{alertname=~"GputallyPod(OverMemoryShare|SqueezesNeighbour)", alertstate="firing"}[10m]
+            )
+          )
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.pod }} briefly took GPU memory past its share"
+          description: >-
+            It used {{ $value | humanize1024 }}B more than it was given while memory was short on GPU
+            {{ $labels.gpu }} of {{ $labels.node }}. It is the likely cause of an out-of-memory there.
+          runbook: docs/alerts.md#gputallymemoryspike
 
       - alert: GputallyPodNearMemoryLimit
         # MIG limits the instance, HAMi its own count, and MPS each process.
@@ -59,7 +129,9 @@ groups:
             gputally_container_memory_used_bytes{sharing="mps"}
             / (gputally_container_processes > 0)
             / (gputally_container_memory_allocated_bytes > 0)
-          ) > 0.95
+          )
+          * on (node, uid) group_left (workload, user) pod:gputally_container_info:owner
+          > 0.95
         for: 5m
         labels:
           severity: info
@@ -71,7 +143,9 @@ groups:
           runbook: docs/alerts.md#gputallypodnearmemorylimit
 
       - alert: GputallyUseWithoutAllocation
-        expr: gputally_container_unallocated == 1
+        expr: |
+          (gputally_container_unallocated == 1)
+          * on (node, uid) group_left (workload, user) pod:gputally_container_info:owner
         for: 5m
         labels:
           severity: warning
@@ -83,18 +157,28 @@ groups:
           runbook: docs/alerts.md#gputallyusewithoutallocation
 
       - alert: GputallyHeldButIdle
+        # An estimate is a part of a sum, all of which may be one pod's, so only 0 is idle.
         expr: |
-          pod:gputally_container_allocated_ratio:sum
-          > 100 * avg_over_time(pod:gputally_container_compute_ratio:sum[30m])
-          and pod:gputally_container_compute_ratio:sum
+          (
+            pod:gputally_container_allocated_ratio:sum
+            > 100 * avg_over_time(pod:gputally_container_compute_ratio:sum[30m])
+            and pod:gputally_container_compute_ratio:sum
+            unless pod:gputally_container_allocated_ratio:sum
+            <= 100 * avg_over_time(pod:gputally_container_video_ratio:max[30m])
+            unless (
+              avg_over_time(pod:gputally_container_compute_ratio:sum[30m]) > 0
+              and on (node, uid) gputally_container_info{compute_source="estimate"}
+            )
+          )
+          * on (node, uid) group_left (workload, user) pod:gputally_container_info:owner
         for: 4h
         labels:
           severity: info
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.pod }} holds a GPU and has been idle for 4 hours"
           description: >-
-            It holds {{ $value | printf "%.2f" }} of a card on {{ $labels.node }}, and computes for
-            under 1% of that.
+            It holds {{ $value | printf "%.2f" }} of a card on {{ $labels.node }}, and uses every
+            engine for under 1% of that.
           runbook: docs/alerts.md#gputallyheldbutidle
 
   - name: gputally.hardware

@@ -1,6 +1,6 @@
 """Every dashboard query and alert, on a real Prometheus that scrapes real agents.
 
-The job `demo` is the demo's four nodes. The job `troubled` has what the demo lacks.
+The job `demo` is the demo's four nodes. `troubled` and `video` have what the demo lacks.
 """
 
 import contextlib
@@ -59,6 +59,7 @@ class Site:
             stack.enter_context(agent_in_thread(node, 0.2, dcgm_url=""))
             for node in (self.faulty, released)
         ]
+        video = stack.enter_context(agent_in_thread(_transcoding_node(stack), 0.2))
         for agent, node in zip(agents, self.nodes, strict=True):
             snapshot_when_true(agent, node)
         settled = time.time()  # what the ledger counts from here on is steady
@@ -71,6 +72,7 @@ class Site:
         jobs = (
             scrape_job(*(agent.port for agent in agents), job_name="demo"),
             scrape_job(*(agent.port for agent in troubled), job_name="troubled"),
+            scrape_job(video.port, job_name="video"),
             scrape_job(mortal.port, job_name="mortal"),
             scrape_job(kube_state.port, broken.port, job_name="not-ours"),
         )
@@ -85,12 +87,12 @@ class Site:
         """A time that every target has been scraped past, and at which no scrape had failed."""
         ((_, moment),) = self.server.query("min(timestamp(up)) or vector(0)")
         for expr, count in {
-            "up == 1": 8,
+            "up == 1": 9,
             "gputally_source_up == 0": 1,
             "gputally_driver_released == 1": 1,
             "gputally_gpu_xid_errors_total": 1,
             'gputally_container_compute_ratio{job="demo"}': len(self.pods),
-            f"{COUNTED_SECONDS} > 2": 6,
+            f"{COUNTED_SECONDS} > 2": 7,
         }.items():
             assert len(self.server.query(expr, time=moment)) == count, expr
         return moment
@@ -127,6 +129,16 @@ def _troubled_nodes(stack):
     return node, released
 
 
+def _transcoding_node(stack):
+    node = stack.enter_context(SimNode("video", [L40S]))
+    plugin = DevicePlugin(node, replicas=3)
+    plugin.give(SimPod("lab", "spare"), node.cards[0])
+    for engine in ("encoder", "decoder"):
+        process = node.start_process(plugin.give(SimPod("lab", engine), node.cards[0]), GIB)
+        setattr(process, engine, 30)
+    return node
+
+
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     with contextlib.ExitStack() as stack:
@@ -142,6 +154,10 @@ def test_every_variable_and_query_returns_data(site, name):
             url = f"{site.server.url}/api/v1/label/{label}/values?{query}"
             with urllib.request.urlopen(url) as answer:
                 assert json.load(answer)["data"], variable["name"]
+    for mark in BOARDS[name].get("annotations", {}).get("list", ()):
+        ((labels, _),) = (row for row in site.ask(mark["expr"], **HOG) if row[0]["gpu"] == "0")
+        assert labels["pod"] == "llm-finetune-k4x8q"
+        assert set(re.findall(r"{{(\w+)}}", str(mark))) == labels.keys()
     for panel in BOARDS[name]["panels"]:
         variables = MEANT_FOR.get(panel["title"], HOG)
         label_sets = []
@@ -178,6 +194,8 @@ def test_the_fleet_equals_the_truth(site):
     assert fleet("Over their memory share", "Over by", **who) == {
         hog: pods[hog].memory_used - pods[hog].memory_allocated
     }
+    culprits = fleet("Likely culprits of memory incidents", "Over by", **who)
+    assert culprits[hog] == pods[hog].memory_used - pods[hog].memory_allocated
     largest = Counter({name: row.memory_used for name, row in pods.items()}).most_common(10)
     assert fleet("Top consumers of memory", "{{namespace}}/{{pod}}", **who) == dict(largest)
     free = {"1g.10gb": 2, "2g.20gb": 1, "3g.40gb": 0, "7g.80gb": 0}
@@ -254,12 +272,16 @@ def test_unknown_compute_is_neither_zero_nor_idle(site):
     assert panel("card", "Compute by pod", "{{namespace}}/{{pod}}", by=["pod"]) == {"empty": 0}
 
 
+def test_a_transcoder_is_not_idle(site):
+    assert site.panel("fleet", "Idle holders", "Held", by=["pod"], job="video").keys() == {"spare"}
+
+
 def test_health_counts_what_is_wrong(site):
     def health(*arguments, **options):
         return site.panel("health", *arguments, job=".+", **options)
 
     assert health("Drivers released") == health("Sources down") == 1
-    assert (health("Agents"), health("Agents down"), health("Ledgers not saving")) == (7, 0, 0)
+    assert (health("Agents"), health("Agents down"), health("Ledgers not saving")) == (8, 0, 0)
     assert health("GPU nodes without an agent", "Devices", by=["node"]) == {"forgotten": 7}
     site.answer = 500, b""
     eventually(lambda: health("Agents down", now=True) == 1)
@@ -274,6 +296,7 @@ def test_the_alerts_name_the_real_culprits(site):
         idle = {("HeldButIdle", pod) for (_, pod), row in site.pods.items() if not row.compute}
         assert named == idle | {
             ("HeldButIdle", "empty"),
+            ("HeldButIdle", "spare"),
             ("PodOverMemoryShare", "llm-finetune-k4x8q"),
             ("PodNearMemoryLimit", "busy"),
             ("UseWithoutAllocation", "nightly-etl-k4x8q"),

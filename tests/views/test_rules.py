@@ -59,6 +59,11 @@ def instance(gib):
     return used + card("mig_memory_total_bytes", 10 * GIB, **MIG)
 
 
+def spiked(values, name="hog"):
+    who = {"namespace": "a", "pod": name, "uid": name, "workload": "train", "user": "ada"}
+    return card("incident_over_bytes", values, **who)
+
+
 def xid(code, values, up="1x300"):
     return card("gpu_xid_errors_total", values, xid=code) + card("gpu_up", up)
 
@@ -77,6 +82,7 @@ def sampled(values):
 
 
 HOG_AND_VICTIM = pod("hog", **memory(30, 10)) + pod("victim", **memory(8, 10))
+SQUEEZER = pod("hog", **memory(31, 10))
 HOLDER = {"allocated_ratio": 0.25}
 # By alert: the minute to look at, then the cases that fire, then those that do not.
 CASES = {
@@ -95,6 +101,47 @@ CASES = {
             "a sidecar on its pod's share": pod("p", **memory(0, 10))
             + pod("p", container="side", **memory(9, 0))
             + filled_to(39),
+        },
+    ),
+    "PodSqueezesNeighbour": (
+        3,
+        {
+            "8 free, where 9 are owed": SQUEEZER + pod("p", **memory(1, 10)) + filled_to(32),
+            "on a shared instance": pod("hog", "mig", more=MIG, **memory(7, 5))
+            + pod("p", "mig", more=MIG, **memory(1, 5))
+            + instance(8)
+            + filled_to(8),
+        },
+        {
+            "6 free, where 2 are owed": SQUEEZER + pod("p", **memory(3, 5)) + filled_to(34),
+            "no neighbour": SQUEEZER + filled_to(31),
+            "a neighbour whose use is unknown": SQUEEZER
+            + pod("p", memory_allocated_bytes=10 * GIB)
+            + filled_to(32),
+            "a neighbour on another card": SQUEEZER
+            + pod("p", more={"gpu_uuid": "GPU-B"}, **memory(1, 10))
+            + filled_to(31),
+            "a full card, which has its own alert": HOG_AND_VICTIM + filled_to(39),
+        },
+    ),
+    "MemorySpike": (
+        14,
+        {
+            "one that no scrape saw": spiked(f"_x10 {20 * GIB} stale")
+            + pod("hog", **memory(5, 10))
+            + filled_to(5),
+            "of a pod that was never scraped": spiked(f"_x10 {20 * GIB} stale"),
+        },
+        {
+            "long ago": spiked(f"{20 * GIB}x2 stale"),
+            "a rounding error": spiked(2**20),
+            "a lasting hog, which has its own alert": spiked(20 * GIB)
+            + HOG_AND_VICTIM
+            + filled_to(38),
+            "that hog, just after it stopped": spiked(f"{20 * GIB}x12 stale")
+            + pod("hog", **memory(30, 10))
+            + card("gpu_memory_used_bytes", f"{38 * GIB}x10 {30 * GIB}x10")
+            + card("gpu_memory_total_bytes", 40 * GIB),
         },
     ),
     "PodNearMemoryLimit": (
@@ -123,10 +170,16 @@ CASES = {
         245,
         {
             "idle": pod("p", compute_ratio=0, **HOLDER),
+            "every engine idle": pod("p", compute_ratio=0, encoder_ratio=0, **HOLDER),
             "a blip": pod("p", compute_ratio="0x100 0.02 0x200", **HOLDER),
         },
         {
             "unknown": pod("p", "mig", **HOLDER),
+            "encoding": pod("p", compute_ratio=0, encoder_ratio=0.3, decoder_ratio=0, **HOLDER),
+            "decoding": pod("p", compute_ratio=0, encoder_ratio=0, decoder_ratio=0.3, **HOLDER),
+            "only a decoder": pod("p", "mig", compute_ratio=0, decoder_ratio=0.3, **HOLDER),
+            "a small estimate": pod("p", "mps", compute_ratio=0.001, **HOLDER)
+            + pod("p", "mps", more={"compute_source": "estimate"}, info=1)[1:],
             "unknown of late": pod("p", compute_ratio="0x240 stale", **HOLDER),
             "one container unknown": pod("p", compute_ratio=0, **HOLDER)
             + pod("p", container="side", **HOLDER),
@@ -254,6 +307,27 @@ def test_the_page_names_the_culprit(tmp_path):
     promtool_test(
         tmp_path, [{"interval": "1m", "input_series": series, "alert_rule_test": [check]}]
     )
+
+
+def test_alerts_about_a_pod_carry_its_owner_even_with_two_descriptions_of_it(tmp_path):
+    def described(name, container="main"):
+        owner = {"workload": "train", "user": "ada", "compute_source": "process"}
+        return pod(name, container=container, more=owner, info=1)[1:]
+
+    about_pods = [name for name, rule in ALERTS.items() if "$labels.pod" in str(rule)]
+    assert len(about_pods) == 6
+    tests = []
+    for name in about_pods:
+        minute, guilty, _ = CASES[name.removeprefix("Gputally")]
+        series = next(iter(guilty.values()))
+        series = series + described("hog") + described("p") + described("p", "side")
+        check = {
+            "expr": f'count by (workload, user) (ALERTS{{alertname="{name}"}})',
+            "eval_time": f"{minute}m",
+            "exp_samples": [{"labels": '{workload="train", user="ada"}', "value": 1}],
+        }
+        tests.append({"name": name, "input_series": series, "promql_expr_test": [check]})
+    promtool_test(tmp_path, [test | {"interval": "1m"} for test in tests])
 
 
 def test_each_alert_has_a_runbook_section():
