@@ -100,7 +100,8 @@ async def then(
     found.sort(key=lambda seen: (not seen.culprits, not seen.kind, abs(seen.peak_at - at)))
     terminal = Terminal()
     if asked.as_json:
-        terminal.print_json({"at": at, "start": search.start, "end": search.end, "items": found})
+        times = {"at": at, "start": search.start, "end": search.end}
+        terminal.print_json({"version": 1, **times, "items": found})
         return
     heading = [plain(f"At {clock.text(at)}"), plain(f"Peaks are those {span}.", "dim")]
     if (count := len({seen.uid for seen in found})) > 1:

@@ -49,7 +49,8 @@ def command(
     warnings = [NodeProblem(one.node, text) for one in readings if (text := _warning(one))]
     terminal, errors = Terminal(), Terminal(stderr=True)
     if output == "json":
-        terminal.print_json({"items": found, "unreachable": unreachable, "warnings": warnings})
+        troubles = {"unreachable": unreachable, "warnings": warnings}
+        terminal.print_json({"version": 1, "items": found, **troubles})
     else:
         view = IncidentView(terminal.screen, clock)
         for number, incident in enumerate(found):
