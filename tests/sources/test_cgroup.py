@@ -124,3 +124,21 @@ def test_a_pod_without_host_pid_knows_it(own, first, sees, tmp_path, monkeypatch
     write_process(tmp_path, "self", own)
     write_process(tmp_path, 1, first)
     assert ProcessTable(tmp_path).sees_the_node() is sees
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "name"), [(40, 60, "new"), (900, 55, "new"), (60, 70, "old")]
+)
+def test_a_pid_is_read_again_when_the_kernel_has_passed_it(before, after, name, tmp_path):
+    def run(command, last_pid):
+        (directory := tmp_path / command).mkdir()
+        (directory / "cgroup").write_text("0::/\n")
+        (directory / "comm").write_text(command)
+        if (tmp_path / "50").exists():
+            (tmp_path / "50").rename(tmp_path / "ended")
+        directory.rename(tmp_path / "50")
+        (tmp_path / "loadavg").write_text(f"0.1 0.2 0.3 1/99 {last_pid}\n")
+        return table.identify([50])[50].name
+
+    table = ProcessTable(tmp_path)
+    assert (run("old", before), run("new", after)) == ("old", name)

@@ -56,9 +56,7 @@ class Observer:
         self._in_kubernetes = bool(kubeconfig) or credentials.is_in_a_pod()
         self._restarts = Restarts(settings, self.driver)
         self._cards: tuple[Card, ...] = ()
-        self._users: set[tuple[tuple[str, str], ...]] = (
-            set()
-        )  # the containers that had a process in the last sample
+        self._last_processes: dict[int, Process] = {}
 
     async def run(self) -> None:
         try:
@@ -77,10 +75,10 @@ class Observer:
         pids = {process.pid for card in cards for process in card.processes or ()}
         processes = self._processes.identify(pids)
         # A pod that begins or stops using a card shows before a silent watch is found out.
-        users = {process.scopes[:1] for process in processes.values()}
-        if users != self._users:
-            self._users = users
-            self.cluster.kubelet.ask_again()
+        if processes != self._last_processes:
+            if _users(processes) != _users(self._last_processes):
+                self.cluster.kubelet.ask_again()
+            self._last_processes = processes
         return Observation(reading.driver_version, cards, processes)
 
     def with_spike(self, latest: Observation, spike: Card) -> Observation | None:
@@ -141,6 +139,10 @@ class Observer:
             self.driver.health.fail(in_words(unseen), "processes", code=unseen.code)
             cards = tuple(map(_without_processes, cards))
         return self._dcgm.complete(cards) if self._dcgm else cards
+
+
+def _users(processes: dict[int, Process]) -> set[tuple[tuple[str, str], ...]]:
+    return {process.scopes[:1] for process in processes.values()}
 
 
 def _without_processes(card: Card) -> Card:

@@ -26,6 +26,7 @@ class Pipeline:
         self._facts = Facts(self.cluster, (), config.resources)
         self._index = PodIndex(self.cluster)
         self._observed = Observed({}, {})
+        self._pids: list[list[int]] = []  # of each card
         self._earlier_replicas: GrantedReplicas = {}
         self._mps_servers = MpsServers()
         self.holdings = Holdings()
@@ -57,10 +58,14 @@ class Pipeline:
         if cluster_changed:
             self._given, self.cluster = cluster, self._with_known_tenants(cluster)
             self._index = PodIndex(self.cluster)
-        if cluster_changed or processes != self._observed.processes:
+        if moved := cluster_changed or processes != self._observed.processes:
             located = ((pid, self._index.locate(process)) for pid, process in processes.items())
             self._observed = Observed(processes, {pid: place for pid, place in located if place})
-        layouts, in_use = tuple(card.layout() for card in cards), self._in_use(cards)
+        layouts = tuple(card.layout() for card in cards)
+        pids = [[used.pid for used in card.processes or ()] for card in cards]
+        in_use = self._facts.in_use
+        if moved or (layouts, pids) != (self._facts.cards, self._pids):
+            self._pids, in_use = pids, self._in_use(cards)
         if cluster_changed or (layouts, in_use) != (self._facts.cards, self._facts.in_use):
             config, replicas = self._config, self._earlier_replicas | self.holdings.replicas
             self._facts = Facts(self.cluster, layouts, config.resources, in_use, replicas)

@@ -95,9 +95,6 @@ class Attributor:
         pod, held = place.pod, claimant.allocation
         settled = pod.uid in self._holdings.settled
         nothing = 0 if settled or pod.ended_at is not None else None  # is "nothing" known yet?
-        profiles = (
-            instance.profile for instance in card.instances if instance.uuid == claimant.mig_uuid
-        )
         return ContainerUsage(
             namespace=pod.namespace,
             pod=pod.name,
@@ -105,7 +102,7 @@ class Attributor:
             container=place.container,
             identity=self._identity(pod),
             mig_uuid=claimant.mig_uuid,
-            mig_profile=next(profiles, "") if claimant.mig_uuid else "",
+            mig_profile=_profile(card, claimant.mig_uuid) if claimant.mig_uuid else "",
             allocated_ratio=held.share if held else nothing,
             memory_allocated_bytes=held.memory if held else nothing,
             compute_limit_ratio=held.compute_limit if held else None,
@@ -133,6 +130,10 @@ class Attributor:
             namespace = self._cluster.namespaces.get(pod.namespace) or Metadata()
             self._identities[pod.uid] = self._naming.identify(pod, namespace)
         return self._identities[pod.uid]
+
+
+def _profile(card: Card, mig_uuid: str) -> str:
+    return next((instance.profile for instance in card.instances if instance.uuid == mig_uuid), "")
 
 
 def _processes(claimant: Claimant, observed: Observed) -> tuple[ProcessUsage, ...]:
@@ -174,9 +175,9 @@ def _remainders(
     explained = sum(
         claimant.memory or 0 for claimant in claimants if claimant.owner != "unexplained"
     )
-    others = []
+    others, podless = [], [claimant for claimant in claimants if isinstance(claimant.owner, str)]
     for owner in _OTHER_OWNERS:
-        own = [claimant for claimant in claimants if claimant.owner == owner]
+        own = [claimant for claimant in podless if claimant.owner == owner]
         memory = total(claimant.memory for claimant in own)
         if owner == "unexplained":
             memory = None if used is None else used - explained

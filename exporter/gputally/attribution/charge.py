@@ -22,11 +22,12 @@ def set_charges(card: Card, claimants: Sequence[Claimant]) -> Others:
     containers = [claimant for claimant in claimants if isinstance(claimant.owner, Place)]
     claims = [Claim(c.share, c.compute or 0, c.memory_ratio or 0) for c in containers]
     # The MPS server's few MiB are the cost of sharing; counting them would discount every client.
-    host = max(_compute(claimants, "host", "mps-server"), _memory(claimants, "host"))
+    others = [claimant for claimant in claimants if isinstance(claimant.owner, str)]
+    host = max(_compute(others, "host", "mps-server"), _memory(others, "host"))
     charges = charge(1.0, claims, host)
     for claimant, charged in zip(containers, charges.containers, strict=True):
         claimant.charged = charged
-    unexplained = max(_compute(claimants, "unexplained"), _memory(claimants, "unexplained"))
+    unexplained = max(_compute(others, "unexplained"), _memory(others, "unexplained"))
     return Others(host, charges.other, unexplained)
 
 

@@ -46,32 +46,41 @@ def gather(
         )
         for held in allocations
     }
+    nameless = set()
     for used in card.processes or ():
-        owner = _owner(used.pid, observed, mps_servers)
-        name = ("", owner) if isinstance(owner, str) else (owner.pod.uid, owner.container)
-        key = (*name, used.mig_uuid)
-        if key not in claimants:
-            claimants[key] = Claimant(owner, used.mig_uuid)
-        claimants[key].processes.append(used)
-    nameless = {
-        used.mig_uuid for used in card.processes or () if used.pid not in observed.processes
-    }
+        owner = observed.places.get(used.pid)
+        if owner and used.pid not in mps_servers:
+            key = owner.pod.uid, owner.container, used.mig_uuid
+            claimant = claimants.get(key) or claimants.setdefault(key, Claimant(owner, key[2]))
+        else:
+            claimant = _other_claimant(claimants, used, observed, mps_servers)
+            if used.pid not in observed.processes:
+                nameless.add(used.mig_uuid)
+        claimant.processes.append(used)
     for claimant in claimants.values() if card.processes is not None else ():
         # A holder with no process uses nothing, unless one that cannot be placed may be its own.
-        provisional = isinstance(claimant.owner, Place) and claimant.owner.pod.provisional
-        if claimant.processes or not (provisional or claimant.mig_uuid in nameless):
+        if claimant.processes or not (_is_provisional(claimant) or claimant.mig_uuid in nameless):
             claimant.seen = True
-            claimant.memory = total(used.memory for used in claimant.processes)
+            claimant.memory = total([used.memory for used in claimant.processes])
     return list(claimants.values())
 
 
-def _owner(
-    pid: int, observed: Observed, mps_servers: Mapping[int, Place | None]
-) -> Place | OtherOwner:
-    if pid in mps_servers:
-        return mps_servers[pid] or "mps-server"
-    if pid in observed.places:
-        return observed.places[pid]
-    process = observed.processes.get(pid)
-    # Not on the host, it has ended, or it is in a pod that the API server has not told of.
-    return "host" if process and is_on_host(process) else "unexplained"
+def _is_provisional(claimant: Claimant) -> bool:
+    return isinstance(claimant.owner, Place) and claimant.owner.pod.provisional
+
+
+def _other_claimant(
+    claimants: dict[tuple[str, str, str], Claimant],
+    used: GpuProcess,
+    observed: Observed,
+    mps_servers: Mapping[int, Place | None],
+) -> Claimant:
+    """For an MPS server, or a process that is in no known pod."""
+    owner: Place | OtherOwner
+    if used.pid in mps_servers:
+        owner = mps_servers[used.pid] or "mps-server"
+    else:  # if not on the host, it has ended, or the API server has not told of its pod
+        process = observed.processes.get(used.pid)
+        owner = "host" if process and is_on_host(process) else "unexplained"
+    name = ("", owner) if isinstance(owner, str) else (owner.pod.uid, owner.container)
+    return claimants.setdefault((*name, used.mig_uuid), Claimant(owner, used.mig_uuid))

@@ -16,6 +16,8 @@ _MAX_SERVING_BYTES = 512 * MIB
 class MpsServers:
     def __init__(self) -> None:
         self._proven: dict[str, set[int]] = {}  # by card UUID: PIDs that were seen with clients
+        self._observed: Observed | None = None
+        self._named: set[int] = set()
 
     def find(
         self, card: Card, observed: Observed, configured: bool, holders: Set[str]
@@ -24,12 +26,14 @@ class MpsServers:
 
         `configured` says that the card is set up for MPS, and `holders` which pods hold it.
         """
+        if observed is not self._observed:
+            self._observed, processes = observed, observed.processes
+            self._named = {pid for pid in processes if processes[pid].name.startswith(NAME)}
         named = {
             used.pid
-            for used in card.processes or ()
-            if not (used.mps_client or used.graphics)  # a graphics process can work in a few MiB
-            and used.pid in observed.processes
-            and observed.processes[used.pid].name.startswith(NAME)
+            for used in (self._named and card.processes) or ()
+            # A graphics process can work in a few MiB.
+            if used.pid in self._named and not (used.mps_client or used.graphics)
         }
         if not named:
             if card.processes is not None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import asdict
 
 from gputally.ledger.state import LedgerState
 
@@ -26,7 +27,7 @@ class _Envelope(msgspec.Struct):
 
 
 def encode(state: LedgerState) -> bytes:
-    body = msgspec.json.encode(_with_keys(msgspec.to_builtins(state), _joined))
+    body = msgspec.json.encode(_with_keys(_as_dicts(state), _joined))
     return msgspec.json.encode(_Envelope(VERSION, zlib.crc32(body), msgspec.Raw(body)))
 
 
@@ -41,6 +42,15 @@ def decode(data: bytes) -> LedgerState:
         return msgspec.convert(_with_keys(msgspec.json.decode(envelope.state), _split), LedgerState)
     except (msgspec.DecodeError, RecursionError, AttributeError, KeyError, TypeError) as error:
         raise ValueError("is corrupt") from error
+
+
+def _as_dicts(state: LedgerState) -> dict[str, Any]:
+    """A copy, just as deep as `_with_keys` changes it."""
+    cards = {
+        uuid: asdict(card) | {"lines": {key: asdict(line) for key, line in card.lines.items()}}
+        for uuid, card in state.cards.items()
+    }
+    return asdict(state) | {"cards": cards}
 
 
 def _with_keys(state: Any, change: Callable[[Any, str], Any]) -> Any:

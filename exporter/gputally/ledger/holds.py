@@ -44,11 +44,12 @@ class Update:
 
     def apply(self, rows: Mapping[str, Rows]) -> None:
         """`rows` are by card UUID, and each has its line."""
+        evidence = self._evidence
         shares = {
             (uuid, key): row.allocated_ratio
             for uuid, card_rows in rows.items()
             for key, row in card_rows.items()
-            if row.allocated_ratio and self._evidence.lives(key.uid)
+            if row.allocated_ratio and evidence.lives(key.uid)
         }
         holders = {key.uid for _, key in shares}
         stood_in = {}
@@ -58,7 +59,7 @@ class Update:
                     continue
                 if successor := self._successor(card_state, key, line):
                     stood_in[uuid, successor], line.ends_at = line, line.held_until
-                elif not self._end(line, moved=key.uid in holders):
+                elif not self._end(line, moved=key.uid in holders) and evidence.lives(key.uid):
                     self._confirm(line)
         for uuid, card_rows in rows.items():
             for key in card_rows:
@@ -119,9 +120,8 @@ class Update:
         return self._previous is not None and line.confirmed_at >= self._previous
 
     def _confirm(self, line: Line) -> None:
-        if self._evidence.lives(line.uid):
-            line.confirmed_at = self._now
-            line.seen_at = max(line.seen_at, self._now - self._evidence.seen_ago(line.uid))
+        line.confirmed_at = self._now
+        line.seen_at = max(line.seen_at, self._now - self._evidence.seen_ago(line.uid))
 
     def _hold(self, line: Line, share: float, stand_in: Line | None) -> None:
         pod = self._pods[line.uid]

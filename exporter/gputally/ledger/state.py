@@ -62,6 +62,14 @@ class Account(msgspec.Struct):
                 self.credits[name], amount = -amount, 0
         self.totals[name] = self.totals.get(name, 0) + amount
 
+    def add_all(self, amounts: dict[str, float]) -> None:
+        totals, owes_nothing = self.totals, not self.credits
+        for name, amount in amounts.items():
+            if owes_nothing and amount >= 0:  # as nearly always, and without the cost of a call
+                totals[name] = totals.get(name, 0) + amount
+            else:
+                self.add(name, amount)
+
     def series(self) -> Series:
         return Series(self.labels, self.since, self.totals.copy(), self.info)
 

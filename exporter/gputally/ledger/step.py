@@ -214,9 +214,8 @@ def _post_energy(
 def _add(state: LedgerState, line: Line, amounts: dict[str, float]) -> Account:
     """To the container and to its tenant, whose account is returned."""
     tenant = _tenant(state, line.tenant)
-    for name, amount in amounts.items():
-        line.account.add(name, amount)
-        tenant.add(name, amount)
+    line.account.add_all(amounts)
+    tenant.add_all(amounts)
     return tenant
 
 

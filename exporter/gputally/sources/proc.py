@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from gputally.sources import cgroup
 
 _INNER_PID = re.compile(r"^NSpid:.*\t(\d+)$", re.MULTILINE)
 _MAX_CGROUP_SHOWN = 512
+_RECHECK_SECONDS = 30  # for PIDs that came full circle between two samples
+_ALL_PIDS = range(2**32)
 
 
 class ProcessTable:
@@ -19,6 +22,8 @@ class ProcessTable:
         self._root = root
         self._prefix = f"{root}/"
         self._known: dict[int, tuple[tuple[int, int], Process]] = {}
+        self._last_pid: int | None = None
+        self._recheck_at = 0.0
 
     def sees_the_node(self) -> bool:
         """False in a pod without hostPID, where NVML lists nothing and reports no error."""
@@ -34,9 +39,12 @@ class ProcessTable:
 
     def identify(self, pids: Iterable[int], keep_others: bool = False) -> dict[int, Process]:
         """Those of `pids` that can be identified. All others are forgotten, unless kept."""
-        known = {}
+        known, handed_out = {}, _ALL_PIDS if keep_others else self._handed_out()
         for pid in pids:
             cached = self._known.get(pid)
+            if cached and pid not in handed_out:
+                known[pid] = cached
+                continue
             try:
                 # A new process gets a new directory, so one stat shows a reused PID.
                 status = os.stat(f"{self._prefix}{pid}")  # noqa: PTH116 - the hottest loop
@@ -49,6 +57,18 @@ class ProcessTable:
                 continue
         self._known = self._known | known if keep_others else known
         return {pid: process for pid, (_, process) in known.items()}
+
+    def _handed_out(self) -> range:
+        """The PIDs that the kernel may have given to new processes since the last call."""
+        earlier, now = self._last_pid, time.monotonic()
+        try:
+            self._last_pid = int(self._text("", "loadavg").split()[4])
+        except (OSError, ValueError, IndexError):
+            self._last_pid = None
+        if earlier and self._last_pid and earlier <= self._last_pid and now < self._recheck_at:
+            return range(earlier + 1, self._last_pid + 1)
+        self._recheck_at = now + _RECHECK_SECONDS
+        return _ALL_PIDS
 
     def _read(self, pid: int) -> Process:
         path, scopes = cgroup.parse(self._text(pid, "cgroup"))

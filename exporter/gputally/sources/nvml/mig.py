@@ -112,8 +112,8 @@ class MigReader:
             self._missed_one = any(key[1:] not in uuids for key in listed)
             self.sees_everything = not self._missed_one
             return tuple(
-                GpuProcess(key[0], row.memory, None, uuids[key[1:]], row.mps_client, row.graphics)
-                for key, row in listed.items()
+                GpuProcess(key[0], memory, None, uuids[key[1:]], *kinds)
+                for key, (memory, *kinds) in listed.items()
                 if key[1:] in uuids
             )
         # Without that privilege, the driver shows only the instances that the container was given
@@ -127,8 +127,8 @@ class MigReader:
             if listed is None:
                 return None
             processes += (
-                GpuProcess(key[0], row.memory, None, instance.uuid, row.mps_client, row.graphics)
-                for key, row in listed.items()
+                GpuProcess(key[0], memory, None, instance.uuid, *kinds)
+                for key, (memory, *kinds) in listed.items()
             )
         return tuple(processes)
 

@@ -5,10 +5,11 @@ will do, and never retry a short buffer.
 """
 
 import ctypes
+import functools
 import struct
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import pynvml
 
@@ -25,18 +26,18 @@ _OLD_ENTRY = struct.Struct("=I4xQ")
 _UTILIZATION = struct.Struct("=I4xQIIII")  # PID, timestamp, SM, memory, encoder, decoder
 
 
-class Listed(NamedTuple):
-    memory: int | None
-    mps_client: bool
-    graphics: bool
-
-
+Listed = tuple[int | None, bool, bool]  # memory; whether it is an MPS client; whether it draws
 # PID, then under MIG the GPU instance and the compute instance.
 ListKey = tuple[int, ...]
 
 
 def _function(name: str) -> Callable[..., int] | None:
     return getattr(pynvml.nvmlLib, name, None)
+
+
+@functools.lru_cache(maxsize=1024)  # most rows repeat, and making the tuple is most of their cost
+def _engines(sm: int, encoder: int, decoder: int) -> Engines:
+    return Engines(sm / 100, encoder / 100, decoder / 100)
 
 
 def _mean(earlier: Engines, count: int, new: Engines) -> Engines:
@@ -71,14 +72,14 @@ class ProcessCalls:
                 if kind != "Compute" and error.value in UNSUPPORTED:
                     continue
                 raise
-            for pid, memory, *instance in rows:
-                if not 0 < pid <= MAX_PID:
-                    continue
-                key = (pid, *instance)
-                known = memory if memory < _MAX_MEMORY else None
-                before = merged.get(key, Listed(None, False, False))
-                graphics = before.graphics or kind == "Graphics"
-                merged[key] = Listed(before.memory or known, kind == "MPSCompute", graphics)
+            is_client, draws = kind == "MPSCompute", kind == "Graphics"
+            for row in rows:
+                if 0 < row[0] <= MAX_PID:
+                    key, memory = (row[0], *row[2:]), row[1] if row[1] < _MAX_MEMORY else None
+                    if before := merged.get(key):
+                        merged[key] = before[0] or memory, is_client, before[2] or draws
+                    else:
+                        merged[key] = memory, is_client, draws
         return merged
 
     def utilization(self, handle: Any, since_microseconds: int) -> dict[int, Engines]:
@@ -97,7 +98,7 @@ class ProcessCalls:
         repeats: Counter[int] = Counter()
         for pid, timestamp, sm, memory, encoder, decoder in rows:
             if pid and timestamp > since_microseconds and max(sm, memory, encoder, decoder) <= 100:
-                engines = Engines(sm / 100, encoder / 100, decoder / 100)
+                engines = _engines(sm, encoder, decoder)
                 if pid in found:  # some drivers may give several rows, which are averaged
                     repeats[pid] += 1
                     engines = _mean(found[pid], repeats[pid], engines)
