@@ -156,3 +156,23 @@ def test_tenants_add_up_to_their_containers(node):
     assert used[0] == used[1]
     held = sum(each.allocated_ratio for each in containers)
     assert sum(each.allocated_gpus for each in tenants) == pytest.approx(held)
+
+
+@pytest.mark.parametrize(
+    ("rows", "busy", "ended", "expected"),
+    [
+        ([0.3], 0.9, 0, 1),
+        ([0.3], 0.0, 0.5, 0.2),
+        ([], 0.0, 0.6, 0.4),
+        ([None], 0.95, 0, 0.05),
+        ([None], None, 0, 0),
+        ([], 0.7, 0, 0.3),
+    ],
+    ids=["noise", "one ended", "all ended", "no rows", "no figure at all", "no process"],
+)
+def test_work_that_no_listed_process_explains_is_not_idle(rows, busy, ended, expected):
+    listed = tuple(GpuProcess(7, GIB, compute) for compute in rows)
+    card = Card(0, "GPU-0", up=True, compute=busy, processes=listed, unlisted_compute=ended)
+    cluster, host = Cluster(Metadata(), allocatable={}), {7: Process("python", "/", ())}
+    (usage,) = Pipeline(Config()).run((card,), host, cluster, {})
+    assert usage.max_idle_ratio == pytest.approx(expected)

@@ -293,7 +293,7 @@ class _History:
             outcome.allowance[pod.namespace] += share * noticed
             outcome.idle_allowance[card.uuid] += share * (1 + 2 * _TICK)
         if event != "start" and pod in self.loads:  # an ended process's last work is not seen
-            self.free[card.uuid].append(min(1, self.free[card.uuid][-1] + card.busy + 0.25))
+            self.free[card.uuid].append(1)
         if event != "start":  # use is sampled, and under MPS a client changes its neighbours' part
             for other, claim in claims.items() if self.mps else [(pod, claims.get(pod, 0))]:
                 held = sum(hold.share for hold in other.main.holds) if other in node.pods else 0

@@ -57,13 +57,15 @@ class Attributor:
         migs = tuple(
             instances.usage(card, instance, claimants, holders_known) for instance in card.instances
         )
-        instances_compute = None if card.partly_hidden else total(mig.compute_ratio for mig in migs)
+        # The instances add up to the card, unless the kubelet names one that may be hidden.
+        adds_up = not (card.partly_hidden and card.uuid in self._holdings.doubtful_cards)
+        instances_compute = total(mig.compute_ratio for mig in migs) if adds_up else None
         containers = tuple(
             self._container(card, claimant, claimant.owner, observed, hami)
             for claimant in claimants
             if isinstance(claimant.owner, Place)
         )
-        used, others = _remainders(card, claimants, observed)
+        used, others = _remainders(card, claimants, observed, adds_up)
         return CardUsage(
             gpu=card.index,
             gpu_uuid=card.uuid,
@@ -158,12 +160,12 @@ def _hami_count(card: Card, claimant: Claimant, observed: Observed, hami: HamiCo
 
 
 def _remainders(
-    card: Card, claimants: Sequence[Claimant], observed: Observed
+    card: Card, claimants: Sequence[Claimant], observed: Observed, instances_add_up: bool
 ) -> tuple[int | None, tuple[OtherUsage, ...]]:
     """The card's used memory, and the parts of it that are no container's."""
     used = card.memory_used
     # The whole card's figure needs more privilege.
-    if used is None and card.instances and not card.partly_hidden:
+    if used is None and card.instances and instances_add_up:
         used = total(
             {instance.gpu_instance: instance.memory_used for instance in card.instances}.values()
         )

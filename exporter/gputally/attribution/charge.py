@@ -39,8 +39,9 @@ def max_idle(card: Card, claimants: Sequence[Claimant]) -> float:
     if card.mig_slices:  # an instance with a process is claimed whole
         return 1.0
     known = [claimant.compute for claimant in running if claimant.compute is not None]
-    if any(known) and len(known) == len(running):
-        return 1.0  # the card's own figure is of a shorter window, and would only add noise
+    if (any(known) or card.unlisted_compute) and len(known) == len(running):
+        # The card's own figure is of a shorter window, and would only add noise.
+        return max(0.0, 1 - sum(known) - card.unlisted_compute) if card.unlisted_compute else 1.0
     if card.compute is None:
         return float(len(known) == len(running))
     return 1 - card.compute

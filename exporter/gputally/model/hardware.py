@@ -87,6 +87,7 @@ class Card(Record, frozen=True):
     problem: str = ""  # `fault` in words
     fault: Problem | None = None
     partly_hidden: bool = False  # it may have MIG instances, and processes, beside those shown
+    unlisted_compute: float = 0  # of processes that had ended by the time they were listed
 
     def layout(self) -> "Card":
         """This card without its measurements."""

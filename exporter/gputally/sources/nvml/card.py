@@ -46,6 +46,7 @@ class CardReader:
         self._profiles: tuple[MigProfile, ...] = ()
         self._profiles_asked_in: bool | None = None  # the MIG mode at that time
         self._check = CrossCheck()
+        self._had_processes, self._unlisted_compute = False, 0.0
         self._jumps = Jumps()
         self._last: Card | None = None
         self._utilization_read_at = time.time()
@@ -90,6 +91,7 @@ class CardReader:
             processes=_believable(processes, memory.total if memory else None),
             fault=fault,
             partly_hidden=mig is not None and not mig.sees_everything,
+            unlisted_compute=0 if mig else self._unlisted_compute,
         )
         self._listed(card)
         return card
@@ -202,10 +204,14 @@ class CardReader:
         since = min(self._utilization_read_at, now - _MIN_WINDOW_SECONDS)
         self._utilization_read_at = now
         rows = None
-        if listed or busy >= BUSY:
+        if listed or busy >= BUSY or self._had_processes:
             rows = self._calls.ask(self._lists.utilization, self.handle, int(since * 1e6))
         compute = None if rows is None else {pid: row.compute or 0 for pid, row in rows.items()}
-        self._check.feed(time.monotonic(), busy, {key[0] for key in listed}, compute)
+        pids, self._had_processes = {key[0] for key in listed}, bool(listed)
+        self._check.feed(time.monotonic(), busy, pids, compute)
+        self._unlisted_compute = (
+            sum(compute[pid] for pid in compute.keys() - pids) if compute else 0
+        )
         silent = _IDLE if rows is not None and self._check.silence_is_idle else Engines()
         return _as_processes(listed, rows or {}, silent)
 

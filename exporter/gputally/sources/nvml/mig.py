@@ -118,7 +118,7 @@ class MigReader:
             )
         # Without that privilege, the driver shows only the instances that the container was given
         # when it started, and says nothing of any others.
-        self.sees_everything = sum(instance.slices for instance in instances) >= self.slices
+        self.sees_everything = _fill_the_card(instances, self.slices)
         if not instances:
             return None
         processes: list[GpuProcess] = []
@@ -160,6 +160,12 @@ class MigReader:
     def _start(self, gpu_instance: int) -> int:
         handle = pynvml.nvmlDeviceGetGpuInstanceById(self._card, gpu_instance)
         return int(pynvml.nvmlGpuInstanceGetInfo(handle).placement.start)
+
+
+def _fill_the_card(instances: tuple[Instance, ...], slices: int) -> bool:
+    """Two instances of three slices leave a seventh, but no memory for it."""
+    sizes = [instance.slices for instance in instances]
+    return sum(sizes) >= slices or sizes == [3, 3]
 
 
 def _identity(handle: Any) -> tuple[str, int]:
