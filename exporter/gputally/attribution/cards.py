@@ -57,13 +57,15 @@ class Attributor:
         migs = tuple(
             instances.usage(card, instance, claimants, holders_known) for instance in card.instances
         )
-        instances_compute = None if card.partly_hidden else total(mig.compute_ratio for mig in migs)
+        # The instances add up to the card, unless the kubelet names one that may be hidden.
+        adds_up = not (card.partly_hidden and card.uuid in self._holdings.doubtful_cards)
+        instances_compute = total(mig.compute_ratio for mig in migs) if adds_up else None
         containers = tuple(
             self._container(card, claimant, claimant.owner, observed, hami)
             for claimant in claimants
             if isinstance(claimant.owner, Place)
         )
-        used, others = _remainders(card, claimants, observed)
+        used, others = _remainders(card, claimants, observed, adds_up)
         return CardUsage(
             gpu=card.index,
             gpu_uuid=card.uuid,
@@ -95,9 +97,6 @@ class Attributor:
         pod, held = place.pod, claimant.allocation
         settled = pod.uid in self._holdings.settled
         nothing = 0 if settled or pod.ended_at is not None else None  # is "nothing" known yet?
-        profiles = (
-            instance.profile for instance in card.instances if instance.uuid == claimant.mig_uuid
-        )
         return ContainerUsage(
             namespace=pod.namespace,
             pod=pod.name,
@@ -105,7 +104,7 @@ class Attributor:
             container=place.container,
             identity=self._identity(pod),
             mig_uuid=claimant.mig_uuid,
-            mig_profile=next(profiles, "") if claimant.mig_uuid else "",
+            mig_profile=_profile(card, claimant.mig_uuid) if claimant.mig_uuid else "",
             allocated_ratio=held.share if held else nothing,
             memory_allocated_bytes=held.memory if held else nothing,
             compute_limit_ratio=held.compute_limit if held else None,
@@ -135,6 +134,10 @@ class Attributor:
         return self._identities[pod.uid]
 
 
+def _profile(card: Card, mig_uuid: str) -> str:
+    return next((instance.profile for instance in card.instances if instance.uuid == mig_uuid), "")
+
+
 def _processes(claimant: Claimant, observed: Observed) -> tuple[ProcessUsage, ...]:
     usages = []
     for used in claimant.processes:
@@ -157,12 +160,12 @@ def _hami_count(card: Card, claimant: Claimant, observed: Observed, hami: HamiCo
 
 
 def _remainders(
-    card: Card, claimants: Sequence[Claimant], observed: Observed
+    card: Card, claimants: Sequence[Claimant], observed: Observed, instances_add_up: bool
 ) -> tuple[int | None, tuple[OtherUsage, ...]]:
     """The card's used memory, and the parts of it that are no container's."""
     used = card.memory_used
     # The whole card's figure needs more privilege.
-    if used is None and card.instances and not card.partly_hidden:
+    if used is None and card.instances and instances_add_up:
         used = total(
             {instance.gpu_instance: instance.memory_used for instance in card.instances}.values()
         )
@@ -174,9 +177,9 @@ def _remainders(
     explained = sum(
         claimant.memory or 0 for claimant in claimants if claimant.owner != "unexplained"
     )
-    others = []
+    others, podless = [], [claimant for claimant in claimants if isinstance(claimant.owner, str)]
     for owner in _OTHER_OWNERS:
-        own = [claimant for claimant in claimants if claimant.owner == owner]
+        own = [claimant for claimant in podless if claimant.owner == owner]
         memory = total(claimant.memory for claimant in own)
         if owner == "unexplained":
             memory = None if used is None else used - explained

@@ -112,13 +112,13 @@ class MigReader:
             self._missed_one = any(key[1:] not in uuids for key in listed)
             self.sees_everything = not self._missed_one
             return tuple(
-                GpuProcess(key[0], row.memory, None, uuids[key[1:]], row.mps_client, row.graphics)
-                for key, row in listed.items()
+                GpuProcess(key[0], memory, None, uuids[key[1:]], *kinds)
+                for key, (memory, *kinds) in listed.items()
                 if key[1:] in uuids
             )
         # Without that privilege, the driver shows only the instances that the container was given
         # when it started, and says nothing of any others.
-        self.sees_everything = sum(instance.slices for instance in instances) >= self.slices
+        self.sees_everything = _fill_the_card(instances, self.slices)
         if not instances:
             return None
         processes: list[GpuProcess] = []
@@ -127,8 +127,8 @@ class MigReader:
             if listed is None:
                 return None
             processes += (
-                GpuProcess(key[0], row.memory, None, instance.uuid, row.mps_client, row.graphics)
-                for key, row in listed.items()
+                GpuProcess(key[0], memory, None, instance.uuid, *kinds)
+                for key, (memory, *kinds) in listed.items()
             )
         return tuple(processes)
 
@@ -160,6 +160,12 @@ class MigReader:
     def _start(self, gpu_instance: int) -> int:
         handle = pynvml.nvmlDeviceGetGpuInstanceById(self._card, gpu_instance)
         return int(pynvml.nvmlGpuInstanceGetInfo(handle).placement.start)
+
+
+def _fill_the_card(instances: tuple[Instance, ...], slices: int) -> bool:
+    """Two instances of three slices leave a seventh, but no memory for it."""
+    sizes = [instance.slices for instance in instances]
+    return sum(sizes) >= slices or sizes == [3, 3]
 
 
 def _identity(handle: Any) -> tuple[str, int]:
