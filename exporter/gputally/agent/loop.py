@@ -64,7 +64,7 @@ class Agent:
             measured = tuple(own_processes.measure(pids))
             self._snapshot = replace(self._snapshot, own_processes=measured)
         if self._stalled():
-            return replace(self._snapshot, cards=(), tenants=(), past_peaks=())
+            return replace(self._snapshot, cards=(), tenants=(), past_peaks=(), culprits=())
         return self._snapshot
 
     def why_unready(self) -> str:
