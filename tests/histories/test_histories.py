@@ -26,3 +26,8 @@ def test_where_nothing_fails_nothing_is_unknown_and_every_squatter_is_found(allo
         assert outcome.steady_squatters <= outcome.flagged
         assert outcome.counted.total("cards", "unknown") < 2 * 5  # the first sample, of two cards
         assert outcome.counted.total("cards", "other") == 0
+
+
+@pytest.mark.parametrize("seed", [45, 134, 137, 437, 487, 1861])
+def test_rare_histories_with_several_faults_at_once(seed):
+    assert broken_promises(play(seed)) == []

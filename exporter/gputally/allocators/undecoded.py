@@ -27,6 +27,8 @@ def is_asking(key: str) -> bool:
 
 
 def doubt_the_rest(facts: Facts, found: Findings) -> None:
+    if any(map(facts.resources.sounds_like_gpu, _limits_of_missing_pods(facts))):
+        found.doubtful_cards.update(facts.card_by_uuid)
     holders = {uid for uid, _, _ in found.allocations}
     for pod in facts.live_pods:
         grants = facts.cluster.grants.get(pod.uid)
@@ -42,6 +44,14 @@ def doubt_the_rest(facts: Facts, found: Findings) -> None:
                 "if no scheduler here acts on it, remove it from the pod's template",
             )
             found.doubt(pod, doubt, cards)
+
+
+def _limits_of_missing_pods(facts: Facts) -> Iterator[str]:
+    """Of those that the kubelet has dropped, though the API server shows them running."""
+    cluster = facts.cluster
+    for uid in cluster.missing & cluster.grants.keys() & cluster.pods.keys():
+        if (pod := cluster.pods[uid]).ended_at is None:
+            yield from (name for container in pod.containers for name in container.limits)
 
 
 def hidden_devices(facts: Facts) -> Iterator[tuple[str, list[str]]]:
