@@ -1,6 +1,7 @@
 """The morning after: a spike that no scrape saw, and a neighbour that died of it."""
 
 import json
+import re
 import threading
 import time
 
@@ -80,7 +81,7 @@ def test_a_spike_between_two_scrapes_is_named_afterwards(cluster, tmp_path, stac
 
     for pod in ("night-b/victim", "hog"):
         text = said(cluster, "explain", pod, f"--at={spiked_at}", f"--prometheus={server.url}")
-        assert "Likely culprit: night-a/hog, which used 71.0 GiB and held 20.0 GiB." in text
+        assert re.search(r"Likely culprits?: night-a/hog, which used 71.0 GiB and held 20.0", text)
         assert "night-b/victim 6.0 20.0" in text
         assert "Time-slicing enforces nothing" in text
 

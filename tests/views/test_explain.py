@@ -51,7 +51,8 @@ def test_every_pods_arithmetic_gives_its_charge(explain, demo):
         ("speech/vad-0", "Estimated: only the sum over the MPS clients is measured"),
         ("speech/diarizer-0", "Instance 3g.40gb MIG-"),
         ("pod/tuning-worker-8bq2v", "Evidence annotation hami.io/vgpu-devices-allocated"),
-        ("notebooks/jupyter-user-3", "It has no process on this device. Processes none"),
+        ("notebooks/jupyter-user-3", "It has no process on this device. Idle since 20"),
+        ("notebooks/jupyter-user-3", "Processes none"),
         ("vision/ocr-6d9f7c-c9d4f", "(host) 420 MiB"),
     ],
 )
@@ -66,6 +67,16 @@ def test_unknown_compute_is_called_unknown(explain, fake_cluster, demo):
     text = explain("distill-k4x8q")
     assert "Compute unknown Unknown, which is not idle" in text
     assert "max(held 0.429, compute ?, memory 0.429) = 0.429" in text
+
+
+def test_its_peak_and_its_video_work_are_shown(explain, fake_cluster, demo):
+    figures = {"memory_peak_bytes": 2**36, "compute_ratio": 0, "encoder_ratio": 0.4}
+    snapshot = changed(demo.snapshots["mig"], "distill-k4x8q", decoder_ratio=None, **figures)
+    fake_cluster.answers["sim-mig"] = reply(snapshot)
+    text = explain("distill-k4x8q")
+    assert "Its peak in the last 2 minutes was 65,536 MiB." in text
+    assert "Video encoder 0.400, decoder ?" in text
+    assert "Idle since" not in text
 
 
 def test_json_is_the_snapshot_with_only_its_cards(explain):

@@ -112,7 +112,7 @@ class Detector:
         return min(
             self._incidents.values(),
             key=lambda incident: (
-                self._is_latest(incident),
+                incident.ongoing,
                 bool(incident.culprits or incident.failed),
                 -counts[_device(incident)],
                 incident.started_at,

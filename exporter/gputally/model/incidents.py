@@ -1,6 +1,8 @@
 """A device's memory ran short. These fields are public: /api/v1/incidents serves them as JSON."""
 
-from typing import Literal
+from typing import Annotated, Literal
+
+from msgspec import Meta
 
 from gputally.model import Record
 from gputally.model.allocation import Sharing
@@ -8,13 +10,14 @@ from gputally.model.snapshot import OtherOwner
 
 # The device filled; or it did not, but a pod over its share left a neighbour short of its own.
 IncidentKind = Literal["full", "squeezed"]
+UnixSeconds = Annotated[float, Meta(ge=0, lt=2**35)]  # what is read must fit a calendar
 
 
 class Failure(Record, frozen=True):
     """A container ended badly, or was restarted. Nothing says that memory was the cause."""
 
     container: str
-    at: float  # Unix seconds, as all times here
+    at: UnixSeconds
     exit_code: int
     reason: str  # the kubelet's word, such as Error
 
@@ -47,7 +50,7 @@ class Scene(Record, frozen=True, kw_only=True):
     sharing: Sharing
     mig_uuid: str = ""
     mig_profile: str = ""
-    peak_at: float
+    peak_at: UnixSeconds
     memory_total_bytes: int
     memory_used_bytes: int  # at `peak_at`
     other_memory_bytes: dict[OtherOwner, int] = {}  # no pod's, at `peak_at`
@@ -66,8 +69,8 @@ class Incident(Scene, frozen=True, kw_only=True):
     """One episode of short memory."""
 
     kind: IncidentKind
-    started_at: float
-    last_seen_at: float  # the last look at which memory was short
+    started_at: UnixSeconds
+    last_seen_at: UnixSeconds  # the last look at which memory was short
     ongoing: bool  # memory was still short at the latest look
     pods_omitted: bool = False  # there were more than are kept
 

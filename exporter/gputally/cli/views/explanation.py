@@ -45,8 +45,7 @@ class Explanation:
         yield from self._entry("Workload", f"{who.workload_kind} {who.workload}")
         if who.user:
             yield from self._entry("User", who.user, "By the pod's own word.")
-        taken = datetime.fromtimestamp(snapshot.taken_at or 0, UTC)
-        yield from self._entry("Sample", f"{taken:%Y-%m-%d %H:%M:%S} UTC, on {snapshot.node}")
+        yield from self._entry("Sample", f"{_in_utc(snapshot.taken_at or 0)}, on {snapshot.node}")
         for card, container in own:
             yield Text()
             yield from self._device(card, container)
@@ -75,6 +74,7 @@ class Explanation:
         yield from self._allocation(card, container)
         yield from self._memory(card, container)
         yield from self._compute(card, container)
+        yield from self._activity(container)
         label = "Processes"
         for process in container.processes or ():
             measured = container.compute_source == "process"
@@ -106,6 +106,8 @@ class Explanation:
             yield from self._entry("Memory", "unknown", f"Unknown: {_why_unknown(card)}.")
             return
         notes = ["Measured: the driver's figure for each process, found by PID and cgroup."]
+        if (container.memory_peak_bytes or 0) > used:
+            notes.append(f"Its peak in the last 2 minutes was {mib(container.memory_peak_bytes)}.")
         if container.hami_memory_used_bytes is not None:
             counted = mib(container.hami_memory_used_bytes)
             notes.append(f"HAMi's own count, on which its limit acts, is {counted}.")
@@ -125,6 +127,15 @@ class Explanation:
         busy = cards(container.compute_ratio, 3, estimated=container.compute_source == "estimate")
         known = container.compute_ratio is not None
         yield from self._entry("Compute", f"{busy} of the card" if known else "unknown", how)
+
+    def _activity(self, container: ContainerUsage) -> Iterator[Text]:
+        encoder, decoder = container.encoder_ratio, container.decoder_ratio
+        if encoder or decoder:
+            busy = f"encoder {cards(encoder, 3)}, decoder {cards(decoder, 3)}"
+            yield from self._entry("Video", busy, "It counts as activity, and is not charged.")
+        elif container.compute_ratio == 0 and container.last_active_at:
+            why = "When it last used any engine, or else when watching it began."
+            yield from self._entry("Idle since", _in_utc(container.last_active_at), why)
 
     def _neighbours(self, node: str, card: CardUsage, own: ContainerUsage) -> Iterator[Text]:
         rows = [row for row in rows_on(node, card) if row.uid != own.uid]
@@ -172,6 +183,10 @@ _NEIGHBOURS = (
 def _with_siblings(card: CardUsage, own: ContainerUsage) -> rules.PodOnDevice:
     key = own.uid, own.mig_uuid
     return [other for other in card.containers if (other.uid, other.mig_uuid) == key]
+
+
+def _in_utc(at: float) -> str:
+    return f"{datetime.fromtimestamp(at, UTC):%Y-%m-%d %H:%M:%S} UTC"
 
 
 def _labelled(label: str, text: Text) -> Text:
