@@ -5,13 +5,15 @@ import re
 import msgspec
 import pytest
 
-from gputally.cli.commands import doctor, explain, report, serve, sharing, top
+from gputally.cli.commands import doctor, explain, incidents, report, serve, sharing, top
 from gputally.fleet.overview import Overview
+from gputally.incidents.hindsight import Hindsight
+from gputally.model.incidents import IncidentsReply
 from gputally.model.snapshot import SnapshotReply
 from tests.views.grafana import ROOT
 
 
-@pytest.mark.parametrize("document", [SnapshotReply, Overview])
+@pytest.mark.parametrize("document", [SnapshotReply, Overview, IncidentsReply, Hindsight])
 def test_every_json_field_is_documented(document):
     records = msgspec.json.schema(document)["$defs"].values()
     fields = {name for record in records for name in record["properties"]}
@@ -22,8 +24,9 @@ def test_every_json_field_is_documented(document):
     ("commands", "pages"),
     [
         ([serve.command], ["configuration"]),
-        ([top.command, explain.command], ["top"]),
+        ([top.command], ["top"]),
         ([report.command], ["chargeback"]),
+        ([incidents.command, explain.command], ["incidents", "top", "chargeback"]),
         (sharing.command.commands.values(), ["sharing", "chargeback"]),
         ([doctor.command], ["troubleshooting", "configuration", "chargeback"]),
     ],
