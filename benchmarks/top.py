@@ -4,6 +4,7 @@ The nodes are copies of the demo's time-slicing node, behind a stand-in API serv
 each proxied request after 50 ms.
 """
 
+import contextlib
 import subprocess
 import sys
 import tempfile
@@ -17,17 +18,23 @@ from tests.support.agent import GPUTALLY, agent_in_thread
 from tests.views.stand_ins import FakeCluster, snapshot_when_true
 
 
-def main(nodes):
-    with Scenario("time-slicing") as scenario, agent_in_thread(scenario.node) as agent:
-        snapshot_when_true(agent, scenario.node)
-        time.sleep(1)  # so that the snapshot carries the ledger's counters
-        snapshot = snapshot_when_true(agent, scenario.node)
+@contextlib.contextmanager
+def fleet_of(snapshot, nodes):
     with tempfile.TemporaryDirectory() as scratch, FakeCluster(Path(scratch, "config")) as cluster:
         cluster.page_size = 250
         for number in range(nodes):
             cluster.add_agent(replace(snapshot, node=f"node-{number}"))
         for name, answer in cluster.answers.items():
             cluster.answers[name] = lambda _, answer=answer: time.sleep(0.05) or answer
+        yield cluster
+
+
+def main(nodes):
+    with Scenario("time-slicing") as scenario, agent_in_thread(scenario.node) as agent:
+        snapshot_when_true(agent, scenario.node)
+        time.sleep(1)  # so that the snapshot carries the ledger's counters
+        snapshot = snapshot_when_true(agent, scenario.node)
+    with fleet_of(snapshot, nodes) as cluster:
         command, seconds = [*GPUTALLY, "top", "-A", f"--kubeconfig={cluster.kubeconfig}"], []
         for _ in range(5):
             began = time.monotonic()

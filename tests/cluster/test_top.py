@@ -1,12 +1,14 @@
-"""`top`, `explain` and the page, through the real API server's pod proxy."""
+"""`top`, `explain`, `ui` and the page, through the real API server's pod proxy."""
 
 import json
 
 import bcrypt
 import pytest
+from playwright.sync_api import expect
 
 from gputally.simulator.hardware import GIB
 from tests.cluster.gpus import SHARED
+from tests.support.agent import GPUTALLY
 from tests.support.chromium import chromium
 from tests.support.programs import background, free_port
 from tests.support.waiting import eventually
@@ -44,7 +46,7 @@ def test_top_explain_and_the_page(cluster, tmp_path):
     eventually(lambda: top(cluster, "-A") == expected)
     assert top(cluster, "-n", "top-b").keys() == {"sliced", "squatter"}
     assert top(cluster, "-A", "-l", "team in (nlp, cv)").keys() == {"hog"}
-    assert "check the selector" in cluster.gputally("top", "-l", "a in b").stderr
+    assert "write the selector like" in cluster.gputally("top", "-l", "a in b").stderr
 
     text = " ".join(cluster.gputally("explain", "top-a/hog").stdout.split())
     assert f"PID {hog.pid()} " in text
@@ -61,8 +63,18 @@ def test_top_explain_and_the_page(cluster, tmp_path):
         eventually(lambda: "Starting to serve" in log.read_text())
         page = browser.new_page()
         page.goto(url)
-        assert page.get_by_text("top-a/hog").is_enabled(timeout=60_000)
+        assert page.get_by_text("top-a/hog").first.is_enabled(timeout=60_000)
         assert page.evaluate("getComputedStyle(document.querySelector('.bar')).display") == "flex"
+        first = page.locator(".attention li").first
+        assert first.text_content().startswith("over top-a/hog uses 60.0 GiB of its 20.0")
+        page.get_by_label("Filter").fill("mark:squatter")
+        assert page.locator(".card tbody tr").count() == 1
+
+        command = [*GPUTALLY, "ui", "--listen=:0", "--output=json"]
+        with background(command, tmp_path / "ui.log", env=cluster.environment):
+            page.goto(json.loads(eventually((tmp_path / "ui.log").read_text))["url"])
+            expect(first).to_contain_text("over top-a/hog", timeout=60_000)
+            expect(page.locator(".incidents")).to_contain_text("top-a/hog", timeout=60_000)
 
 
 def test_the_viewer_role_is_needed_and_enough(cluster, tmp_path, stack):
@@ -85,7 +97,7 @@ def test_the_viewer_role_is_needed_and_enough(cluster, tmp_path, stack):
 def test_tls_passes_the_proxy_and_what_cannot_is_explained(cluster, tmp_path, stack):
     stack.enter_context(cluster.tls_secret("top-tls", tmp_path))
 
-    def expect(said, **web):
+    def expect_top(said, **web):
         cluster.install(web=web)
 
         def check():
@@ -94,11 +106,11 @@ def test_tls_passes_the_proxy_and_what_cannot_is_explained(cluster, tmp_path, st
 
         eventually(check)
 
-    expect("time-slicing", tlsSecret="top-tls")
+    expect_top("time-slicing", tlsSecret="top-tls")
     hashed = bcrypt.hashpw(b"secret", bcrypt.gensalt(4)).decode()
-    expect("wants a password", config={"basic_auth_users": {"ops": hashed}})
+    expect_top("wants a password", config={"basic_auth_users": {"ops": hashed}})
     mutual = {
         "client_auth_type": "RequireAndVerifyClientCert",
         "client_ca_file": "/etc/gputally/tls/tls.crt",
     }
-    expect("client certificate", tlsSecret="top-tls", config={"tls_server_config": mutual})
+    expect_top("client certificate", tlsSecret="top-tls", config={"tls_server_config": mutual})

@@ -47,6 +47,7 @@ class FakeCluster(StandIn):
     def __init__(self, kubeconfig):
         super().__init__(self._answer)
         self.pods, self.answers, self.forbidden = [], {}, set()
+        self.incidents = {}  # answers, by agent; one without is of a release that keeps none
         self.kubeconfig = kubeconfig
         context = {"cluster": "fake", "user": "viewer"}
         config = {
@@ -82,6 +83,8 @@ class FakeCluster(StandIn):
         if proxied := re.search(r"/pods/(https?):(.+):10180/proxy/api/v1/snapshot$", url.path):
             answer = self.answers[proxied[2]]
             return answer(proxied[1]) if callable(answer) else answer
+        if proxied := re.search(r"/pods/https?:(.+):10180/proxy/api/v1/incidents$", url.path):
+            return self.incidents.get(proxied[1], (404, b"404: Not Found"))
         if not url.path.endswith("/pods"):
             return 200, b'{"items": []}'
         query = dict(parse_qsl(url.query))

@@ -63,6 +63,9 @@ def application(agents: Sequence[Agent], config: WebConfig) -> web.Application:
         headers = {"Content-Type": "application/json", "X-Content-Type-Options": "nosniff"}
         return web.Response(body=msgspec.json.encode(reply), headers=headers)
 
+    def board(snapshots: list[Snapshot]) -> bytes:
+        return page.board_as_json(snapshots, [agent.incidents.told() for agent in agents])
+
     app = web.Application(middlewares=[Access(config).guard])
     app.router.add_get("/metrics", _Rendered(agents, exposition.render, _METRICS_TYPE).handle)
     app.router.add_get("/api/v1/snapshot", _Rendered(agents, _as_json, "application/json").handle)
@@ -70,6 +73,7 @@ def application(agents: Sequence[Agent], config: WebConfig) -> web.Application:
     app.router.add_get("/healthz", healthy)
     app.router.add_get("/readyz", ready)
     app.router.add_get("/", page.handle)
+    app.router.add_get(page.BOARD_ROUTE, _Rendered(agents, board, "application/json").handle)
     return app
 
 

@@ -83,7 +83,8 @@ class TopRun:
     def _legend(self, result: Overview, screen: Screen) -> list[Text]:
         if self.output or not (result.items and self.headers):
             return []
-        return top.legend(result.items, self.selection, screen)
+        shown = result.items, self.selection, screen
+        return top.legend(*shown) + top.meanings(*shown)
 
     def _messages(self, result: Overview) -> list[Text]:
         messages = problem_lines(result.unreachable, result.warnings)

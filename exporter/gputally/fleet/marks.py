@@ -16,14 +16,14 @@ class Mark(Record, frozen=True):
 
 
 OF_A_POD = {
-    "squatter": Mark("bad", "It uses a device that it was not given."),
-    "over": Mark("bad", "It uses more memory than it was given."),
+    "squatter": Mark("bad", "A pod uses a device that it was not given."),
+    "over": Mark("bad", "A pod uses more memory than it was given."),
     "full": Mark(
-        "warn", f"It is above {rules.LIMIT_NEAR_ABOVE:.0%} of a MIG, HAMi or MPS memory limit."
+        "warn", f"A pod is above {rules.LIMIT_NEAR_ABOVE:.0%} of a MIG, HAMi or MPS memory limit."
     ),
     "idle": Mark(
         "warn",
-        f"It computes, encodes and decodes for under {rules.IDLE_BELOW:.0%} of what it holds.",
+        f"A pod computes, encodes and decodes for under {rules.IDLE_BELOW:.0%} of what it holds.",
     ),
 }
 OF_A_CARD = {
@@ -33,6 +33,18 @@ OF_A_CARD = {
     "slowed": Mark("warn", "The card is throttled: it runs below its full speed."),
     "idle": Mark("warn", f"The card works for under {rules.IDLE_BELOW:.0%} of what its pods hold."),
 }
+OF_THROTTLING = {
+    "power-cap": Mark(
+        "warn", "The card is slowed to stay in its power limit, as is usual when busy."
+    ),
+    "power-brake": Mark("warn", "The power supply has told the card to slow down."),
+    "sw-thermal": Mark("warn", "The driver slows the card because it is hot."),
+    "hw-thermal": Mark("warn", "The card is too hot, and runs at half its speed or less."),
+    "hw-slowdown": Mark("warn", "The card slows itself sharply, because of heat or power."),
+}
+XID = Mark("bad", "The driver reported an error with this code since the agent started.")
+PROBLEM = Mark("warn", "The node's agent cannot see everything, so figures may be missing.")
+UNREACHABLE = Mark("bad", "The node's agent could not be read, so its cards are left out.")
 
 
 def duration(seconds: float) -> str:

@@ -1,10 +1,11 @@
 """The fleet at one moment: its rows, and the nodes whose figures are missing or in doubt."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 
 from gputally.clients.agent_pods import list_pods
 from gputally.clients.agents import Agents, ClusterAgents, NodeReading
 from gputally.errors import InputError
+from gputally.fleet.doubts import doubts
 from gputally.fleet.rows import Row
 from gputally.fleet.selection import Selection, select
 from gputally.model import Record
@@ -52,17 +53,4 @@ def unreachable(readings: Sequence[NodeReading]) -> list[NodeProblem]:
 def warnings(readings: Sequence[NodeReading]) -> list[NodeProblem]:
     """Why the figures of the nodes that were read may be incomplete."""
     snapshots = snapshots_of(readings)
-    return [NodeProblem(snapshot.node, why) for snapshot in snapshots for why in _doubts(snapshot)]
-
-
-def _doubts(snapshot: Snapshot) -> Iterator[str]:
-    if snapshot.driver_released:
-        yield "the agent has let go of the driver, so use is unknown for now"
-    down = [source for source in snapshot.sources if not source.up]
-    yield from (f"{source.source} is down: {source.problem}" for source in down)
-    yield from (f"{problem.message}; {problem.fix}" for problem in snapshot.problems)
-    for card in snapshot.cards:
-        if card.up is False:
-            yield f"GPU {card.gpu} is lost: {card.problem}"
-    if not (snapshot.cards or down or snapshot.driver_released):
-        yield "no recent sample of any card; read the agent's log"
+    return [NodeProblem(snapshot.node, why) for snapshot in snapshots for why in doubts(snapshot)]

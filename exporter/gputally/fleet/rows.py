@@ -10,7 +10,7 @@ from gputally.model import MIB, Record, total
 from gputally.model.groups import group_by
 from gputally.model.snapshot import CardUsage, ContainerUsage, OtherUsage
 
-_WORTH_A_ROW = 256 * MIB  # the driver always has a few MiB that no process explains
+WORTH_A_ROW = 256 * MIB  # the driver always has a few MiB that no process explains
 
 
 class Row(Record, frozen=True, kw_only=True):
@@ -54,7 +54,7 @@ def rows_on(node: str, card: CardUsage, taken_at: float | None = None) -> Iterat
     for pod in _pods_on(card):
         yield _pod_row(place, pod, taken_at)
     for other in card.others:
-        is_large = (other.memory_used_bytes or 0) > _WORTH_A_ROW
+        is_large = (other.memory_used_bytes or 0) > WORTH_A_ROW
         if is_large or (other.owner == "host" and other.processes):
             yield _other_row(place, other)
 

@@ -7,16 +7,17 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from gputally.model import total
+from gputally.model.memory import CARD_FULL_ABOVE as CARD_FULL_ABOVE
+from gputally.model.memory import PodOnDevice as PodOnDevice
+from gputally.model.memory import is_card_full as is_card_full
+from gputally.model.memory import is_over as is_over
+from gputally.model.memory import is_resolved as is_resolved
+from gputally.model.memory import is_squatter as is_squatter
 from gputally.model.snapshot import CardUsage, ContainerUsage
 
 IDLE_BELOW = 0.01  # of what is held
 LIMIT_NEAR_ABOVE = 0.95
-CARD_FULL_ABOVE = 0.9
 _UNREMARKABLE_THROTTLING = ("app-clocks", "display-clocks", "sync-boost")
-
-# One pod's containers on one device. They are judged together, since a sidecar may use what
-# another container was given.
-PodOnDevice = Sequence[ContainerUsage]
 
 
 class VideoUse(Protocol):
@@ -26,25 +27,6 @@ class VideoUse(Protocol):
     def encoder_ratio(self) -> float | None: ...
     @property
     def decoder_ratio(self) -> float | None: ...
-
-
-def is_resolved(pod: PodOnDevice) -> bool:
-    """Whether all that the pod holds there is known."""
-    return all(
-        container.allocated_ratio is not None and not container.unresolved for container in pod
-    )
-
-
-def is_squatter(pod: PodOnDevice) -> bool:
-    """Whether it uses a device that it was not given."""
-    return is_resolved(pod) and any(container.unallocated for container in pod)
-
-
-def is_over(pod: PodOnDevice) -> bool:
-    """Whether it uses more memory than it was given. One that was given none is not over."""
-    used = total(container.memory_used_bytes for container in pod)
-    held = total(container.memory_allocated_bytes for container in pod)
-    return is_resolved(pod) and bool(used and held and used > held)
 
 
 def is_full(pod: PodOnDevice, sharing: str) -> bool:
@@ -83,10 +65,6 @@ def seconds_since_active(pod: PodOnDevice, taken_at: float | None) -> float | No
     if taken_at is None or not times or None in times:
         return None
     return max(0.0, taken_at - max(time or 0 for time in times))
-
-
-def is_card_full(used_bytes: int | None, total_bytes: int | None) -> bool:
-    return bool(used_bytes and total_bytes and used_bytes > CARD_FULL_ABOVE * total_bytes)
 
 
 def why_slowed(card: CardUsage) -> list[str]:

@@ -1,258 +1,156 @@
-"use strict";
-// Tenants choose most of the text here, so it only ever becomes a text node or a title.
+// The page's parts, what the reader has chosen, and the refresh.
 
-const REFRESH_MS = 2000;
-const GIB = 2 ** 30;
-// As in cli/views/rows.py.
-const IDLE_BELOW = 0.01;
-const CARD_FULL_ABOVE = 0.9;
-const WORTH_A_ROW = GIB / 4;
-const UNREMARKABLE_THROTTLING = ["app-clocks", "display-clocks", "sync-boost"];
-const PALETTE = [
-  "#4c8be8", "#e8933a", "#35ab8b", "#a779e0", "#e0679b",
-  "#93b23c", "#3fb4d1", "#b88560", "#d6b92e", "#7580c9",
-];
-const NO_TENANT = "#8b94a1";
-const colours = new Map();
+const SHOWN_AT_FIRST = { attention: 5, incidents: 3, tenants: 8 };
+const SHOWN_IN_A_STEP = 100;
+const CARDS_OPEN_AT_FIRST = 24;
+const TIMEOUT_MS = 10000;
 
-function element(kind, ...children) {
-  const [tag, ...classes] = kind.split(".");
-  const made = document.createElement(tag);
-  made.classList.add(...classes);
-  made.append(...children.flat().filter(Boolean));
-  return made;
-}
+const main = document.querySelector("main");
+const filterBox = document.getElementById("filter");
+const outage = document.getElementById("outage");
+const shown = { ...SHOWN_AT_FIRST };
+const toggled = new Map(); // by name, whether the reader left a node open
+let board = null;
+let readAt = null;
 
-function styled(made, styles) {
-  for (const [name, value] of Object.entries(styles)) made.style.setProperty(name, value);
-  return made;
-}
+const filterLink = (filter, ...children) => having({ href: `#${encodeURIComponent(filter)}` }, element("a", children));
 
-function colourOf(tenant) {
-  if (!colours.has(tenant)) colours.set(tenant, PALETTE[colours.size % PALETTE.length]);
-  return colours.get(tenant);
-}
-
-const gib = (bytes) => (bytes === null ? "?" : (bytes / GIB).toFixed(1));
-const cards = (ratio) => (ratio === null ? "?" : ratio.toFixed(2));
-const percent = (part, whole) => `${whole ? Math.min(100, (100 * part) / whole) : 0}%`;
-const tag = (text, mood) => element(`span.tag.${mood}`, text);
-const swatch = (colour) => styled(element("span.swatch"), { "--colour": colour });
-const distinct = (values) => [...new Set(values)];
-
-// A sum is unknown if any part is.
-function total(parts, field) {
-  const values = parts.map((each) => each[field]);
-  return values.includes(null) ? null : values.reduce((sum, each) => sum + each, 0);
-}
-
-function grouped(items, key) {
-  const groups = new Map();
-  for (const each of items) groups.set(key(each), [...(groups.get(key(each)) ?? []), each]);
-  return [...groups.values()];
-}
-
-function usage(containers) {
-  return {
-    used: total(containers, "memory_used_bytes"),
-    given: total(containers, "memory_allocated_bytes"),
-    busy: total(containers, "compute_ratio"),
-    held: total(containers, "allocated_ratio"),
-    estimated: containers.some((each) => each.compute_source === "estimate"),
-    squatter: containers.some((each) => each.unallocated),
-  };
-}
-
-// A pod's containers count as one, since a sidecar may use what another was given.
-function occupants(card) {
-  const pods = grouped(card.containers, (each) => each.uid + each.mig_uuid).map((containers) => {
-    const [{ namespace, pod, identity, mig_uuid, mig_profile }] = containers;
-    return {
-      ...usage(containers),
-      name: `${namespace}/${pod}`,
-      colour: colourOf(identity.tenant),
-      mig: mig_uuid,
-      details: [mig_profile, identity.user],
-      processes: containers.flatMap((each) => each.processes ?? []),
-    };
-  });
-  const others = card.others
-    .filter((each) => each.memory_used_bytes > WORTH_A_ROW || (each.owner === "host" && each.processes.length))
-    .map(({ owner, memory_used_bytes, compute_ratio, processes }) => ({
-      name: `(${owner})`,
-      colour: NO_TENANT,
-      used: memory_used_bytes,
-      given: 0,
-      busy: processes.length ? compute_ratio : null,
-      held: 0,
-      details: [],
-      processes,
-    }));
-  // By name, so that nothing jumps about between refreshes.
-  return [...pods.sort((a, b) => a.name.localeCompare(b.name)), ...others];
-}
-
-function segment(colour, part, whole, title = "") {
-  const made = styled(element("div.segment"), { "--colour": colour, width: percent(part, whole) });
-  return Object.assign(made, { title });
-}
-
-function segments(owners, whole) {
-  return owners
-    .filter((each) => each.used)
-    .map((each) => segment(each.colour, each.used, whole, `${each.name}: ${gib(each.used)} GiB`));
-}
-
-function cardBar(card, owners) {
-  if (!card.instances.length) return element("div.bar", segments(owners, card.memory_total_bytes));
-  const instances = card.instances.map((each) => {
-    const inside = owners.filter((owner) => owner.mig === each.mig_uuid);
-    const free = each.allocated_ratio === 0 && !inside.length;
-    const made = element(
-      `div.bar.instance${free ? ".free" : ""}`,
-      segments(inside, each.memory_total_bytes),
-      element("span", free ? `free ${each.mig_profile.split(".")[0]}` : each.mig_profile),
-    );
-    made.title = `${each.mig_profile} ${each.mig_uuid}`;
-    return styled(made, { width: percent(each.size_ratio, 1) });
-  });
-  return element("div.bar.mig", instances);
-}
-
-function notes({ squatter, used, given, busy, held }) {
-  return [
-    squatter && tag("squatter", "bad"),
-    given > 0 && used > given && tag("over", "bad"),
-    busy !== null && busy < IDLE_BELOW * held && tag("idle", "warn"),
-  ];
-}
-
-function against(used, held, isHeld) {
-  return element("td.figure", used, element("span.muted", ` / ${isHeld ? held : "–"}`));
-}
-
-const memoryCell = (row) => against(gib(row.used), gib(row.given), row.given !== 0);
-
-function computeCell(row) {
-  const mark = row.estimated && row.busy !== null ? "~" : "";
-  return against(mark + cards(row.busy), cards(row.held), row.held !== 0);
-}
-
-function table(headings, rows) {
-  const head = element("tr", headings.map((each, n) => element(!n ? "th" : each ? "th.figure" : "th.meter", each)));
-  return element("table", element("thead", head), element("tbody", rows));
-}
-
-function occupantRow(owner) {
-  const details = [...owner.details, ...distinct(owner.processes.map((each) => each.name)).slice(0, 3)];
-  const name = element(
-    "td",
-    swatch(owner.colour),
-    element("bdi", owner.name),
-    notes(owner),
-    element("bdi.details", details.filter(Boolean).join(" · ")),
-  );
-  return element("tr", name, memoryCell(owner), computeCell(owner));
-}
-
-function cardPanel(card) {
-  const owners = occupants(card);
-  const { memory_used_bytes: used, memory_total_bytes: size } = card;
-  const readings = [
-    `${gib(used)} of ${gib(size)} GiB`,
-    card.compute_ratio === null ? "compute unknown" : `${Math.round(100 * card.compute_ratio)}% busy`,
-    card.power_watts !== null && `${Math.round(card.power_watts)} W`,
-    card.temperature_celsius !== null && `${card.temperature_celsius} °C`,
-  ];
-  const slowed = Object.keys(card.throttled).filter(
-    (why) => card.throttled[why] && !UNREMARKABLE_THROTTLING.includes(why),
-  );
-  const heading = element(
-    "div.heading",
-    element("h3", `GPU ${card.gpu}`),
-    element("span.muted", card.model),
-    tag(card.sharing, "muted"),
-    card.up === false && tag("lost", "bad"),
-    size && used > CARD_FULL_ABOVE * size && tag("nearly full", "warn"),
-    slowed.map((why) => tag(why, "warn")),
-    Object.entries(card.xid_errors).map(([xid, count]) => tag(`Xid ${xid} ×${count}`, "bad")),
-  );
-  heading.title = card.gpu_uuid;
+// A panel with the first few of `items`, and a button for more.
+function listPanel(name, title, items, draw) {
+  const more = Math.min(items.length - shown[name], SHOWN_IN_A_STEP);
+  const button = (text, count) => having({ "data-list": name, "data-count": count }, element("button.more", text));
   return element(
-    "article.panel.card",
-    heading,
-    cardBar(card, owners),
-    element("p.muted.small", readings.filter(Boolean).join(" · ")),
-    card.problem && element("p.notice.bad", card.problem),
-    owners.length ? table(["", "Memory", "Compute"], owners.map(occupantRow)) : element("p.muted", "No pods."),
+    `section.panel.${name}`,
+    element("h2", title, items.length > SHOWN_AT_FIRST[name] && element("span.muted", ` ${items.length}`)),
+    draw(items.slice(0, shown[name])),
+    more > 0 && button(`Show ${more} more`, shown[name] + more),
+    Math.min(items.length, shown[name]) > SHOWN_AT_FIRST[name] && button("Show fewer", SHOWN_AT_FIRST[name]),
   );
 }
 
-function nodeSection(node) {
-  const down = node.sources.filter((each) => !each.up);
-  const sampled = node.taken_at === null ? "no sample yet" : `sampled ${new Date(1000 * node.taken_at).toLocaleTimeString()}`;
-  const heading = element(
-    "div.heading",
-    element("h2", node.node),
-    node.sources.map(({ source, up }) => tag(`${source} ${up ? "up" : "down"}`, up ? "good" : "bad")),
-    element("span.muted.small.last", node.driver_version && `driver ${node.driver_version} · `, sampled),
-  );
-  return element(
-    "section.node",
-    heading,
-    node.driver_released && element("p.notice.warn", "The agent has let go of the driver, so use is unknown for now."),
-    down.map((each) => element("p.notice.bad", `${each.source}: ${each.problem}`)),
-    node.counters.problem && element("p.notice.bad", `ledger: ${node.counters.problem}`),
-    !node.cards.length && element("p.notice.warn", "No recent sample of any card."),
-    element("div.grid", node.cards.map(cardPanel)),
+function concernItem({ tags, subject, text, nodes, gpu, line }) {
+  const place = gpu === null ? `node:${nodes[0]}` : `node:${nodes[0]} gpu:${gpu}`;
+  const link = filterLink(nodes.length > 1 ? `mark:${tags[0].name}` : place, element("bdi", subject));
+  const made = element("li", tags.map((tag) => [tagOf(tag), " "]), link, " ", element("bdi", text));
+  return keyed(`${place} ${gpu === null ? text : line}`, made);
+}
+
+function attentionPanel(concerns) {
+  return listPanel("attention", "Needs attention", concerns, (some) =>
+    some.length ? element("ul", some.map(concernItem)) : element("p.muted", "Nothing is marked."),
   );
 }
 
-function tenantsSection(nodes) {
-  const containers = nodes.flatMap((node) => node.cards.flatMap((card) => card.containers));
-  const tenants = grouped(containers, (each) => each.identity.tenant)
-    .map((own) => ({ ...usage(own), name: own[0].identity.tenant, pods: distinct(own.map((each) => each.uid)).length }))
-    .sort((a, b) => b.held - a.held || a.name.localeCompare(b.name));
-  const rows = tenants.map((each) => {
-    const colour = colourOf(each.name);
-    const meter = (used, held) =>
-      element("td.meter", used !== null && held > 0 && element("div.bar", segment(colour, used, Math.max(used, held))));
-    return element(
-      "tr",
-      element("td", swatch(colour), element("bdi", each.name), notes(each)),
-      element("td.figure", String(each.pods)),
-      memoryCell(each),
-      meter(each.used, each.given),
-      computeCell(each),
-      meter(each.busy, each.held),
-    );
+function incidentItem({ key, at, subject, place, facts }) {
+  const made = element(
+    "li",
+    element("time.muted", new Date(1000 * at).toLocaleString()),
+    " ",
+    filterLink(place, subject),
+    facts.map((fact) => [" ", element("bdi", fact)]),
+  );
+  return keyed(key, made);
+}
+
+function incidentsPanel(incidents) {
+  return listPanel("incidents", "Memory incidents", incidents, (some) => [
+    some.length && element("ul", some.map(incidentItem)),
+    board.incident_gaps.map((gap) => element("p.muted.small", gap)),
+  ]);
+}
+
+function legendPanel(nodes) {
+  const entries = tally(tagsOn(nodes), "meaning").map((tag) => [
+    element("dt", filterLink(`mark:${tag.name}`, tagOf({ ...tag, detail: "" }))),
+    element("dd", tag.meaning),
+  ]);
+  return entries.length && element("section.panel.legend", element("h2", "What the marks mean"), element("dl", entries));
+}
+
+function nodeSections(nodes) {
+  let cardsBefore = 0;
+  return nodes.map((node) => {
+    const isOpen = toggled.get(node.name) ?? cardsBefore < CARDS_OPEN_AT_FIRST;
+    cardsBefore += node.cards.length || 1;
+    return nodeSection(node, isOpen);
   });
-  const headings = ["Tenant", "Pods", "Memory", "", "Compute", ""];
-  return rows.length && element("section.panel.tenants", table(headings, rows));
+}
+
+function draw() {
+  if (!board) return;
+  const { nodes, concerns, tenants, incidents } = filtered(board, filterBox.value);
+  const isFiltered = filterBox.value.trim() !== "";
+  const total = `${counted(nodes.length, "node")} and ${counted(cardsOn(nodes).length, "card")}`;
+  const unread = nodes.filter((node) => node.tags.some((tag) => tag.name === "unreachable")).length;
+  const parts = [
+    isFiltered && element("p.muted.matches", nodes.length ? `${total} match. ` : "No node or pod matches. ", filterLink("", "Show all")),
+    !isFiltered && nodes.length > 1 && element("p.muted.matches", total, unread && [". ", filterLink("mark:unreachable", `${counted(unread, "node")} could not be read.`)]),
+    nodes.length && element("div.overview", attentionPanel(concerns), legendPanel(nodes)),
+    (incidents.length || board.incident_gaps.length) && incidentsPanel(incidents),
+    tenants.length && listPanel("tenants", isFiltered ? "Their tenants, in full" : "Tenants", tenants, tenantsTable),
+    nodeSections(nodes),
+  ];
+  patch(main, element("main", ...parts));
+  document.title = board.nodes.length === 1 ? `${board.nodes[0].name} · gputally` : "gputally";
+}
+
+function filterInAddress() {
+  try {
+    return decodeURIComponent(location.hash.slice(1));
+  } catch {
+    return location.hash.slice(1);
+  }
+}
+
+async function read() {
+  // Relative, for the pod proxy; and without the user and password, which fetch refuses.
+  const base = location.origin + location.pathname.replace(/\/?$/, "/");
+  const response = await fetch(`${base}page.json`, { cache: "no-store", signal: AbortSignal.timeout(TIMEOUT_MS) }).catch(() => {
+    throw new Error("gputally does not answer");
+  });
+  if (response.ok) return response.json();
+  const isOwnMessage = response.headers.get("Content-Type")?.startsWith("text/plain");
+  throw new Error((isOwnMessage && (await response.text()).trim().slice(0, 400)) || `status ${response.status}`);
 }
 
 async function refresh() {
-  const outage = document.getElementById("outage");
   try {
-    // Relative, for the pod proxy; and without the user and password, which fetch refuses.
-    const base = location.origin + location.pathname.replace(/\/?$/, "/");
-    const response = await fetch(`${base}api/v1/snapshot`, { cache: "no-store", signal: AbortSignal.timeout(10000) });
-    if (!response.ok) throw new Error(`status ${response.status}`);
-    const { nodes } = await response.json();
-    const main = document.querySelector("main");
-    // Someone who is copying a pod's name keeps their selection.
-    const selection = getSelection();
-    if (selection.isCollapsed || !main.contains(selection.anchorNode)) {
-      main.replaceChildren(...[tenantsSection(nodes), ...nodes.map(nodeSection)].filter(Boolean));
-    }
-    document.title = nodes.length === 1 ? `${nodes[0].node} · gputally` : "gputally";
+    const isFirst = !board;
+    board = await read();
+    if (isFirst && !filterBox.value) filterBox.value = board.filter;
+    draw();
+    readAt = Date.now() / 1000;
     outage.hidden = true;
   } catch (error) {
-    outage.textContent = `The agent does not answer (${error.message}). These figures are out of date; still trying.`;
+    const state = readAt ? `These figures are out of date, from ${clock(readAt)}` : "Nothing could be read yet";
+    const text = `${state}: ${error.message}. Still trying.`;
+    if (outage.textContent !== text) outage.textContent = text; // a screen reader says each change
     outage.hidden = false;
   }
   document.body.classList.toggle("stale", !outage.hidden);
-  setTimeout(refresh, REFRESH_MS);
+  // A browser runs no animation frame for a tab that is out of sight, so that asks for nothing.
+  setTimeout(() => requestAnimationFrame(refresh), 1000 * (board?.refresh_seconds ?? 2));
 }
 
+main.addEventListener("click", ({ target }) => {
+  const { node, list, count } = target.dataset;
+  if (node !== undefined) toggled.set(node, target.getAttribute("aria-expanded") !== "true");
+  else if (list) shown[list] = Number(count);
+  else return;
+  draw();
+});
+
+filterBox.addEventListener("input", () => {
+  toggled.clear();
+  draw();
+  history.replaceState(null, "", `#${encodeURIComponent(filterBox.value)}`);
+});
+
+addEventListener("hashchange", () => {
+  filterBox.value = filterInAddress();
+  toggled.clear();
+  draw();
+});
+
+filterBox.value = filterInAddress();
 refresh();

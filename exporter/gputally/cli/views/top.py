@@ -49,9 +49,17 @@ def legend(rows: Sequence[Row], selection: Selection, screen: Screen) -> list[Te
         for row in rows
     ):
         parts.append("? is unknown.")
+    return _dim([" ".join(parts)], screen)
+
+
+def meanings(rows: Sequence[Row], selection: Selection, screen: Screen) -> list[Text]:
+    """What each note on these rows means."""
+    known = marks.OF_A_CARD if selection.by == "gpu" else marks.OF_A_POD
     notes = dict.fromkeys(note for row in rows for note in row.notes)
-    meanings = marks.OF_A_CARD if selection.by == "gpu" else marks.OF_A_POD
-    paragraphs = [" ".join(parts), *(f"{note}: {meanings[note].meaning}" for note in notes)]
+    return _dim([f"{note}: {known[note].meaning}" for note in notes], screen)
+
+
+def _dim(paragraphs: list[str], screen: Screen) -> list[Text]:
     width = max(20, screen.width)
     return [Text(line, "dim") for text in paragraphs for line in textwrap.wrap(text, width)]
 

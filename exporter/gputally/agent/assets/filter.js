@@ -1,0 +1,60 @@
+// Cutting the board down to what matches every word of the filter.
+// A word matches any part of a name; one such as node:gpu-1 or mark:idle must match whole.
+
+const EXACT = /^(node|gpu|namespace|tenant|mark):/;
+
+const tagWords = (tags) => tags.map((tag) => `mark:${tag.name}`);
+const nodeWords = (node) => [`node:${node.name}`, ...tagWords(node.tags)];
+const cardWords = (card) => [`gpu:${card.gpu}`, card.model, card.sharing, ...tagWords(card.tags)];
+const lineWords = (line) => [
+  `namespace:${line.namespace}`,
+  `tenant:${line.tenant}`,
+  line.name,
+  line.workload,
+  line.details,
+  ...tagWords(line.tags),
+];
+const incidentWords = (incident) => [...incident.words, incident.subject, ...incident.facts];
+const searchable = new WeakMap(); // so that each key typed does not prepare every pod again
+
+// Those of the terms that none of a thing's words matches.
+function unmatched(terms, thing, wordsOf) {
+  if (!terms.length) return terms;
+  if (!searchable.has(thing)) {
+    const whole = wordsOf(thing).map((word) => word.toLowerCase());
+    searchable.set(thing, { whole, text: whole.map((word) => word.replace(EXACT, "")).join(" ") });
+  }
+  const { whole, text } = searchable.get(thing);
+  return terms.filter((term) => !(EXACT.test(term) ? whole.includes(term) : text.includes(term)));
+}
+
+// A card keeps all its `lines`, for its bar, and gains `listed`: those that match.
+function filtered(board, filter) {
+  const terms = filter.toLowerCase().split(/\s+/).filter(Boolean);
+  const nodes = board.nodes.flatMap((node) => {
+    const forCards = unmatched(terms, node, nodeWords);
+    const cards = node.cards.flatMap((card) => {
+      const forLines = unmatched(forCards, card, cardWords);
+      const listed = card.lines.filter((line) => !unmatched(forLines, line, lineWords).length);
+      return listed.length || !forLines.length ? [{ ...card, listed }] : [];
+    });
+    return cards.length || !forCards.length ? [{ ...node, cards }] : [];
+  });
+  const byName = new Map(nodes.map((node) => [node.name, node]));
+  const isShown = ({ nodes: names, gpu, line }) => {
+    if (gpu === null) return names.some((name) => byName.has(name));
+    const card = byName.get(names[0])?.cards.find((card) => card.gpu === gpu);
+    return card && (!line || card.listed.some(({ key }) => key === line));
+  };
+  const tenants = new Set(linesOn(nodes).map((line) => line.tenant));
+  return {
+    nodes,
+    concerns: board.concerns.filter(isShown),
+    tenants: board.tenants.filter((line) => tenants.has(line.tenant)),
+    incidents: board.incidents.filter((incident) => !unmatched(terms, incident, incidentWords).length),
+  };
+}
+
+const cardsOn = (nodes) => nodes.flatMap((node) => node.cards);
+const linesOn = (nodes) => cardsOn(nodes).flatMap((card) => card.listed);
+const tagsOn = (nodes) => [...nodes, ...cardsOn(nodes), ...linesOn(nodes)].flatMap(({ tags }) => tags);

@@ -1,0 +1,1 @@
+"""The agents' page for a whole cluster, served on the user's own machine."""
