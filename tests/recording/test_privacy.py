@@ -226,7 +226,7 @@ def test_every_key_and_resource_that_the_agent_names_survives():
     package, names = Path(gputally.__file__).parent, Names(keep=False)
     constants = {
         node.value
-        for part in ("sharing", "attribution", "sources/kubernetes")
+        for part in ("allocators", "attribution", "sources/kubernetes")
         for path in (package / part).glob("*.py")
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Constant) and isinstance(node.value, str)
