@@ -61,8 +61,8 @@ def board(
         .with_variable(variable("job", "gputally_build_info"))
         .with_variable(variable("instance", 'gputally_build_info{job=~"$job"}'))
     )
-    for each in variables:
-        made.with_variable(each)
+    for extra in variables:
+        made.with_variable(extra)
     panels = [panel.span(_WIDTH // len(row)) for row in rows for panel in row]
     for number, panel in enumerate(panels, 1):
         made.with_panel(panel.id(number))

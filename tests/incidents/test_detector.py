@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from gputally.incidents import detector, episode, words
 from gputally.incidents.detector import Detector
-from gputally.incidents.shortage import over_memory
+from gputally.incidents.shortage import memories, over_memory, shortage
 from gputally.model.cluster import Container, Exit, Pod
 from gputally.sources.kubernetes import objects
 from gputally.sources.kubernetes.pod_record import Interest, to_record
@@ -219,3 +219,9 @@ def test_which_ends_of_a_container_are_failures(status, deleted, code):
     }
     (container,) = to_record(msgspec.convert(manifest, objects.Pod), Interest()).containers
     assert container.last_failure == (None if code is None else (100, code, "Error"))
+
+
+@pytest.mark.parametrize(("host", "squeezed"), [(0.01, set()), (3, {"uid-a"})])
+def test_a_pod_that_fills_its_own_card_is_squeezed_only_by_someone_else(host, squeezed):
+    (memory,) = memories(card(pod("a", 75, 80), host=host))
+    assert shortage(memory).squeezed == squeezed

@@ -4,12 +4,13 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from gputally.model import Record, total
+from gputally.model import MIB, Record, total
 from gputally.model.groups import group_by
 from gputally.model.memory import PodOnDevice, is_card_full, is_over, is_resolved, is_squatter
 from gputally.model.snapshot import CardUsage, ContainerUsage, InstanceUsage
 
 _COMPUTE_INSTANCE = re.compile(r"\d+c\.(.+)")  # as in 1c.3g.40gb
+_DRIVERS_BYTES = 64 * MIB  # a pod that has all but these is squeezed by no one
 
 
 class Memory(NamedTuple):
@@ -68,7 +69,11 @@ def shortage(memory: Memory) -> Shortage | None:
     pods, free = memory.pods(), max(0, memory.total_bytes - memory.used_bytes)
     over = frozenset(uid for uid, pod in pods.items() if is_over(pod))
     squatters = frozenset(uid for uid, pod in pods.items() if is_squatter(pod) and used_by(pod))
-    squeezed = frozenset(uid for uid, pod in pods.items() if _rest_of_share(pod) > free)
+    squeezed = frozenset(
+        uid
+        for uid, pod in pods.items()
+        if _rest_of_share(pod) > free and memory.used_bytes - (used_by(pod) or 0) > _DRIVERS_BYTES
+    )
     if full or (squeezed and (over or squatters)):
         return Shortage(memory.total_bytes, memory.used_bytes, full, over, squatters, squeezed)
     return None
