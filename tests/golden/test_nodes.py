@@ -99,7 +99,7 @@ def test_snapshot(served, name):
 
 @pytest.mark.parametrize("by", ["pod", "workload", "tenant", "gpu"])
 def test_top(gputally, by):
-    expect_json(f"top-by-{by}", gputally("top", "-A", f"--by={by}"))
+    expect_json(f"top-by-{by}", gputally("top", "-A", f"--by={by}"), "idle_seconds")
 
 
 def test_explain(gputally):
