@@ -5,7 +5,7 @@ import re
 import msgspec
 import pytest
 
-from gputally.cli.commands import doctor, explain, incidents, report, serve, sharing, top
+from gputally.cli.commands import doctor, explain, incidents, report, serve, sharing, top, ui
 from gputally.fleet.overview import Overview
 from gputally.incidents.hindsight import Hindsight
 from gputally.model.incidents import IncidentsReply
@@ -24,7 +24,7 @@ def test_every_json_field_is_documented(document):
     ("commands", "pages"),
     [
         ([serve.command], ["configuration"]),
-        ([top.command], ["top"]),
+        ([top.command, ui.command], ["top"]),
         ([report.command], ["chargeback"]),
         ([incidents.command, explain.command], ["incidents", "top", "chargeback"]),
         (sharing.command.commands.values(), ["sharing", "chargeback"]),

@@ -28,6 +28,6 @@ def test_where_nothing_fails_nothing_is_unknown_and_every_squatter_is_found(allo
         assert outcome.counted.total("cards", "other") == 0
 
 
-@pytest.mark.parametrize("seed", [45, 134, 137, 437, 487, 1861])
+@pytest.mark.parametrize("seed", [45, 134, 137, 437, 487, 1861, 5575, 5968])
 def test_rare_histories_with_several_faults_at_once(seed):
     assert broken_promises(play(seed)) == []

@@ -9,6 +9,7 @@ from gputally.incidents import detector, episode, words
 from gputally.incidents.detector import Detector
 from gputally.incidents.shortage import memories, over_memory, shortage
 from gputally.model.cluster import Container, Exit, Pod
+from gputally.model.snapshot import OtherUsage, ProcessUsage
 from gputally.sources.kubernetes import objects
 from gputally.sources.kubernetes.pod_record import Interest, to_record
 from tests.incidents.looks import CALM, GIB, SPIKE, card, instance, pod
@@ -225,3 +226,15 @@ def test_which_ends_of_a_container_are_failures(status, deleted, code):
 def test_a_pod_that_fills_its_own_card_is_squeezed_only_by_someone_else(host, squeezed):
     (memory,) = memories(card(pod("a", 75, 80), host=host))
     assert shortage(memory).squeezed == squeezed
+
+
+def test_a_host_process_that_fills_an_instance_is_named_there_alone():
+    filling, far = (
+        ProcessUsage(7, "python", "/", gib * GIB, None, uuid) for gib, uuid in ((9, "a"), (20, "b"))
+    )
+    look = card(
+        instances=(instance("a", "1g.10gb", 9.5, 10), instance("b", "3g.40gb", 20, 40)),
+        others=(OtherUsage("host", 29 * GIB, (filling, far)),),
+    )
+    (incident,) = after((0, look)).incidents()
+    assert "9.0 GiB went to processes of the host" in words.verdict(incident)

@@ -143,7 +143,9 @@ def _processes(claimant: Claimant, observed: Observed) -> tuple[ProcessUsage, ..
     for used in claimant.processes:
         process = observed.processes.get(used.pid)
         name, cgroup = (process.name, process.cgroup) if process else ("", "")
-        usages.append(ProcessUsage(used.pid, name, cgroup, used.memory, used.compute))
+        usages.append(
+            ProcessUsage(used.pid, name, cgroup, used.memory, used.compute, used.mig_uuid)
+        )
     return tuple(usages)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from gputally.board.records import Card, Line, Slice, Tag
+from gputally.board.records import Card, TableRow, Slice, Tag
 from gputally.fleet import marks, rules
 from gputally.fleet.rows import WORTH_A_ROW, Row, card_row
 from gputally.model.snapshot import CardUsage, InstanceUsage
@@ -18,13 +18,13 @@ def tag(name: str, mark: marks.Mark, detail: str = "") -> Tag:
     return Tag(name, mark.level, mark.meaning, detail)
 
 
-def line_of(row: Row) -> Line:
+def line_of(row: Row) -> TableRow:
     processes = [*dict.fromkeys(row.processes)][:_PROCESSES_NAMED]
     video = {"encoder": row.encoder_ratio, "decoder": row.decoder_ratio}
     engines = [f"{engine} {ratio:.0%}" for engine, ratio in video.items() if ratio]
     idle_for = "" if row.idle_seconds is None else marks.duration(row.idle_seconds)
     name = f"{row.namespace}/{row.pod}" if row.pod else row.tenant
-    return Line(
+    return TableRow(
         key=row.uid + row.mig_uuid or row.owner or row.tenant,
         name=f"({row.owner})" if row.owner else as_text(name, 512),
         tenant=row.tenant,
@@ -91,12 +91,21 @@ def _is_free(card: CardUsage, instance: InstanceUsage) -> bool:
     """Whether it is known to be neither held nor used. The driver keeps a little of each."""
     if instance.allocated_ratio != 0 or instance.memory_used_bytes is None:
         return False
-    strangers = (process.memory_used_bytes for other in card.others for process in other.processes)
-    least_use = min([WORTH_A_ROW, *filter(None, strangers)])
-    return instance.memory_used_bytes < least_use
+    return instance.memory_used_bytes < WORTH_A_ROW and not _used_by_no_pod(card, instance)
 
 
-def _line_without_a_pod(card: CardUsage, instance: InstanceUsage, is_free: bool) -> Line:
+def _used_by_no_pod(card: CardUsage, instance: InstanceUsage) -> bool:
+    processes = (process for other in card.others for process in other.processes)
+    # An older agent does not say on which instance a process runs.
+    return any(
+        process.mig_uuid == instance.mig_uuid
+        if process.mig_uuid
+        else 0 < (process.memory_used_bytes or 0) <= (instance.memory_used_bytes or 0)
+        for process in processes
+    )
+
+
+def _line_without_a_pod(card: CardUsage, instance: InstanceUsage, is_free: bool) -> TableRow:
     used = instance.memory_used_bytes
     # Compute instances share their memory, so this one's figure may be a neighbouring pod's.
     by_no_pod = sum(other.memory_used_bytes or 0 for other in card.others)
@@ -108,7 +117,7 @@ def _line_without_a_pod(card: CardUsage, instance: InstanceUsage, is_free: bool)
         name = "in use, but by no pod"
     else:
         name, used = "not held", None
-    return Line(
+    return TableRow(
         key=instance.mig_uuid,
         name=f"({name})",
         details=instance.mig_profile,

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from gputally.board.records import Card, Concern, Line, Node, Tag
+from gputally.board.records import Card, Concern, TableRow, Node, Tag
 from gputally.fleet import rules
 
 # After the culprits on a full card. A busy card at its power cap works as it should.
@@ -56,7 +56,7 @@ def _of_card(node: str, card: Card) -> Iterator[_Ranked]:
             yield (_rank(line.tags), -(line.held or 0)), concern
 
 
-def _memory(line: Line) -> str:
+def _memory(line: TableRow) -> str:
     if line.used is None:
         return "is"
     of_its_own = f" of its {line.given / 2**30:.1f}" if line.given else ""

@@ -14,7 +14,7 @@ class Tag(Record, frozen=True):
     detail: str = ""  # such as for how long
 
 
-class Line(Record, frozen=True, kw_only=True):
+class TableRow(Record, frozen=True, kw_only=True):
     """A line of a table: a pod, a tenant, use that is no pod's, or an instance without a pod."""
 
     key: str
@@ -55,7 +55,7 @@ class Card(Record, frozen=True, kw_only=True):
     watts: float | None
     celsius: int | None
     slices: list[Slice]
-    lines: list[Line]  # in the bar's order
+    lines: list[TableRow]  # in the bar's order
 
 
 class Node(Record, frozen=True, kw_only=True):
@@ -94,7 +94,7 @@ class Board(Record, frozen=True, kw_only=True):
     concerns: list[Concern]  # the most pressing first
     incidents: list[Event]  # those with a culprit or a failure first, then the newest
     incident_gaps: list[str]  # why some may be missing
-    tenants: list[Line]
+    tenants: list[TableRow]
     nodes: list[Node]  # those in trouble first
     refresh_seconds: float = 2
     filter: str = ""  # the one to begin with

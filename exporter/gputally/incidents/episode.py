@@ -8,7 +8,7 @@ from gputally.incidents.shortage import Memory, Shortage, held_by, used_by
 from gputally.model.cluster import Pod
 from gputally.model.incidents import Failure, Incident, Party
 from gputally.model.memory import PodOnDevice
-from gputally.model.snapshot import CardUsage
+from gputally.model.snapshot import CardUsage, OtherOwner
 
 MAX_PODS = 32
 MAX_FAILURES = 3  # of one pod; the first tell the most
@@ -61,14 +61,11 @@ def with_look(
         for uid, party in parties.items():
             used = used_by(pods[uid]) if uid in pods else None
             parties[uid] = replace(party, memory_used_bytes=used)
-        others = () if memory.mig_uuid else card.others  # they are not told by instance
         incident = replace(
             incident,
             peak_at=at,
             memory_used_bytes=short.used_bytes,
-            other_memory_bytes={
-                other.owner: other.memory_used_bytes for other in others if other.memory_used_bytes
-            },
+            other_memory_bytes=_by_no_pod(card, memory.mig_uuid),
         )
     incident = replace(
         incident,
@@ -135,3 +132,15 @@ def _with_parties(
         return replace(incident, pods=tuple(ranked))
     ranked.sort(key=lambda party: (not party.culprit, not party.failures, party.uid not in present))
     return replace(incident, pods=tuple(sorted(ranked[:MAX_PODS], key=by_blame)), pods_omitted=True)
+
+
+def _by_no_pod(card: CardUsage, mig_uuid: str) -> dict[OtherOwner, int]:
+    used = {
+        other.owner: sum(
+            p.memory_used_bytes or 0 for p in other.processes if p.mig_uuid == mig_uuid
+        )
+        if mig_uuid
+        else other.memory_used_bytes
+        for other in card.others
+    }
+    return {owner: size for owner, size in used.items() if size}

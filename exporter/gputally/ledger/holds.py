@@ -44,31 +44,42 @@ class Update:
 
     def apply(self, rows: Mapping[str, Rows]) -> None:
         """`rows` are by card UUID, and each has its line."""
-        evidence = self._evidence
+        cards = self._state.cards
         shares = {
             (uuid, key): row.allocated_ratio
             for uuid, card_rows in rows.items()
             for key, row in card_rows.items()
-            if row.allocated_ratio and evidence.lives(key.uid)
+            if row.allocated_ratio and self._lives(cards[uuid].lines[key])
         }
         holders = {key.uid for _, key in shares}
         stood_in = {}
-        for uuid, card_state in self._state.cards.items():
+        for uuid, card_state in cards.items():
             for key, line in card_state.lines.items():
                 if line.held_until is None or line.ends_at is not None or (uuid, key) in shares:
                     continue
                 if successor := self._successor(card_state, key, line):
                     stood_in[uuid, successor], line.ends_at = line, line.held_until
-                elif not self._end(line, moved=key.uid in holders) and evidence.lives(key.uid):
+                elif not self._end(line, moved=key.uid in holders) and self._lives(line):
                     self._confirm(line)
         for uuid, card_rows in rows.items():
             for key in card_rows:
-                line = self._state.cards[uuid].lines[key]
+                line = cards[uuid].lines[key]
                 if share := shares.get((uuid, key)):
                     self._hold(line, share, stood_in.get((uuid, key)))
                 elif not line.held_from and (started := self._pods[key.uid].started_at):
                     line.held_from = started  # so that its use is not billed from before it began
         self._forget_releases()
+
+    def _lives(self, line: Line) -> bool:
+        """The kubelet alone bridges no gap, in which a new pod may have taken this one's name."""
+        evidence = self._evidence
+        return evidence.lives(line.uid) and (
+            evidence.api_up
+            or line.uid in evidence.running
+            or line.held_until is None
+            or _is_provisional(line)
+            or self._was_watched(line)
+        )
 
     def _successor(self, card_state: CardState, key: LineKey, line: Line) -> LineKey | None:
         """The line that takes over from a provisional one, now that its pod is known."""
@@ -93,7 +104,7 @@ class Update:
                 return True
         elif (pod is None and (evidence.pods_listed or line.uid == name)) or name in self._pods:
             line.ends_at = self._last_seen(line)  # it went unseen, or another has its name
-        elif evidence.lives(line.uid) and (moved or line.uid in evidence.settled):
+        elif self._lives(line) and (moved or line.uid in evidence.settled):
             line.ends_at = self._now if self._was_watched(line) else line.confirmed_at
         else:
             return False

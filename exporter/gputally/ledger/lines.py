@@ -41,6 +41,8 @@ def close_lines(state: LedgerState, card_state: CardState, rows: Rows) -> None:
         if line.ends_at is not None:
             line.share, line.held_until, line.ends_at = 0, None, None
         if line.held_until is None and key not in rows:
+            if line.charged_unheld:  # or a hold that is learned later would bill these seconds too
+                state.released_at[holder_of(line)] = state.moment.wall
             state.close("containers", card_state.lines.pop(key).account)
 
 

@@ -28,6 +28,7 @@ class ProcessUsage(Record, frozen=True):
     cgroup: str
     memory_used_bytes: int | None
     compute_ratio: float | None  # as the driver gives it, before any split or scaling
+    mig_uuid: str = ""
 
 
 class ContainerUsage(Record, frozen=True):
