@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from gputally.board.records import Card, TableRow, Slice, Tag
+from gputally.board.records import Card, Slice, TableRow, Tag
 from gputally.fleet import marks, rules
 from gputally.fleet.rows import WORTH_A_ROW, Row, card_row
 from gputally.model.snapshot import CardUsage, InstanceUsage

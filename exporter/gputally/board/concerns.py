@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from gputally.board.records import Card, Concern, TableRow, Node, Tag
+from gputally.board.records import Card, Concern, Node, TableRow, Tag
 from gputally.fleet import rules
 
 # After the culprits on a full card. A busy card at its power cap works as it should.
