@@ -197,8 +197,14 @@ def test_fifty_pods_start_and_end_each_second_under_reused_names(node, start_age
     agent.expect("uid", "container_allocated_ratio", held)
     for pod in living:
         node.delete_pod(pod)
-    metrics = agent.expect("pod", "container_memory_used_bytes", {"a": GIB})
-    assert {each.name for each in metrics.samples if "since" not in each.labels} == baseline
+
+    def back_to_baseline():  # a pod that only the kubelet had told of stays until its next answer
+        metrics = agent.scrape()
+        assert metrics.by("pod", "container_memory_used_bytes") == {"a": GIB}
+        assert {each.name for each in metrics.samples if "since" not in each.labels} == baseline
+        return metrics
+
+    metrics = eventually(back_to_baseline)
     charged = sum(metrics.by("tenant", "tenant_charged_seconds_total").values())
     assert charged == pytest.approx(metrics.by("state", "gpu_seconds_total")["charged"])
 

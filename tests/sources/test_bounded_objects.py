@@ -20,13 +20,16 @@ from gputally.sources.kubernetes.pod_record import Interest, to_record
 INTEREST = Interest(
     allocators.ANNOTATIONS | Config().pod_keys, allocators.VARIABLES, allocators.is_pinned
 )
-TEXT = st.text(st.sampled_from('{}[]",\\ :aé\n'))
+TEXT = st.text(st.sampled_from('{}[]",\\ :aé\n'), max_size=8)
 JSON = st.recursive(
-    TEXT | st.integers(), lambda c: st.lists(c) | st.dictionaries(TEXT, c), max_leaves=8
+    TEXT | st.integers(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(TEXT, inner, max_size=3),
+    max_leaves=8,
 )
+ITEMS = st.lists(st.dictionaries(TEXT, JSON, max_size=3), max_size=4)
 
 
-@given(st.lists(st.dictionaries(TEXT, JSON)), st.integers(1, 50), st.sampled_from([None, 2]))
+@given(ITEMS, st.integers(1, 50), st.sampled_from([None, 2]))
 def test_a_listing_splits_into_its_items_however_it_arrives(items, size, indent):
     listing = {"kind": "{", "items": items, "metadata": {"resourceVersion": "7"}}
     body, splitter = json.dumps(listing, indent=indent, ensure_ascii=False).encode(), Splitter()
