@@ -6,7 +6,7 @@ import pytest
 
 from gputally.simulator.allocators import DevicePlugin, MpsDaemon
 from gputally.simulator.hardware import A100, GIB, L40S
-from tests.histories.scenes import about, begin, on, pod, rows
+from tests.histories.scenes import about, begin, counted, on, pod, rows
 
 
 def idle_for(node):
@@ -32,6 +32,19 @@ async def test_any_engine_is_activity_and_a_pod_that_never_worked_counts_from_it
     setattr(process, engine, 0)
     await sleep(60)
     assert idle_for(node) == {"worker": about(60, 6), "never": about(160, 6)}
+
+
+@pytest.mark.parametrize("engine", ["encoder", "decoder"])
+@on(L40S)
+async def test_a_card_that_a_squatter_transcodes_on_is_not_idle_in_the_ledger(node, engine):
+    DevicePlugin(node)
+    await begin(node)
+    process = node.start_process(node.put_pod(pod("squatter")), GIB, card=node.cards[0])
+    setattr(process, engine, 80)
+    await sleep(20)
+    before = counted(node, "cards", "idle")
+    await sleep(100)
+    assert counted(node, "cards", "idle") - before == about(20)
 
 
 @pytest.mark.parametrize(("away", "expected"), [(60, 470), (3600, 10)])

@@ -38,6 +38,13 @@ def max_idle(card: Card, claimants: Sequence[Claimant]) -> float:
     running = [claimant for claimant in claimants if claimant.processes]
     if card.mig_slices:  # an instance with a process is claimed whole
         return 1.0
+    # No charge covers the video engines, so their use by one that holds nothing would read as idle.
+    unheld = [claimant for claimant in running if not claimant.share]
+    video = max(sum(c.encoder or 0 for c in unheld), sum(c.decoder or 0 for c in unheld))
+    return min(_idle_by_compute(card, running), max(0.0, 1 - video))
+
+
+def _idle_by_compute(card: Card, running: Sequence[Claimant]) -> float:
     known = [claimant.compute for claimant in running if claimant.compute is not None]
     if (any(known) or card.unlisted_compute) and len(known) == len(running):
         # The card's own figure is of a shorter window, and would only add noise.
