@@ -184,6 +184,8 @@ def test_a_process_that_ends_mid_read_is_unexplained(node, start_agent):
 
 def test_fifty_pods_start_and_end_each_second_under_reused_names(node, start_agent):
     agent = witnessed(start_agent(node))
+    for from_the_ledger in ("gpu_seconds_total", "container_last_active_timestamp_seconds"):
+        eventually(lambda name=from_the_ledger: agent.scrape().series(name))
     baseline = {each.name for each in agent.settled().samples if "since" not in each.labels}
     living = []
     for number in range(250):
